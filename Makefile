@@ -1,0 +1,34 @@
+PYTHON ?= python3
+PORT ?= 8000
+VENV ?= .venv
+BIN = $(VENV)/bin
+URL = http://127.0.0.1:$(PORT)
+
+.PHONY: run test lint
+.PRECIOUS: $(VENV)/.has-%
+
+run: $(VENV)/.has-shop
+	@echo
+	@echo "The shop is starting. In another terminal, deliver one payment twice and see one credit:"
+	@echo
+	@echo "  $(BIN)/python samples/deliver.py $(URL)/webhooks/stripe"
+	@echo "  $(BIN)/python samples/deliver.py $(URL)/webhooks/stripe"
+	@echo "  curl $(URL)/ledger"
+	@echo "  $(BIN)/flask webhooks list"
+	@echo
+	@exec $(BIN)/gunicorn --preload --workers 2 --threads 4 --bind 127.0.0.1:$(PORT) wsgi:app
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -n 3
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@

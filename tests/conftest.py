@@ -1,0 +1,94 @@
+from contextlib import ExitStack
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import HealthCheck, settings
+
+from .servers import gunicorn
+from .services import KINDS, new_database
+from .shop import Shop, create_effects
+
+pytest.register_assert_rewrite("tests.providers.suite")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_database(tmp_path_factory):
+    """One database of each kind for a whole run, because making one is slow."""
+    made = {}
+    with ExitStack() as stack:
+
+        def of_kind(kind):
+            if kind not in made:
+                url = stack.enter_context(new_database(kind, tmp_path_factory.mktemp("db")))
+                made[kind] = url, create_effects(url)
+            url, engine = made[kind]
+            with engine.begin() as connection:
+                for table in set(sa.inspect(connection).get_table_names()) - {"webhooks_version"}:
+                    connection.exec_driver_sql(f"DELETE FROM {table}")
+            return url
+
+        yield of_kind
+
+
+@pytest.fixture
+def url(kind, shared_database):
+    return shared_database(kind)
+
+
+@pytest.fixture
+def empty_url(kind, tmp_path):
+    """A database in which our tables have never been."""
+    with new_database(kind, tmp_path) as url:
+        create_effects(url)
+        yield url
+
+
+@pytest.fixture
+def make_shop():
+    shops = []
+
+    def make(url, **config):
+        shops.append(Shop(url, **config))
+        return shops[-1]
+
+    yield make
+    for each in shops:
+        each.close()
+
+
+@pytest.fixture
+def shop(url, make_shop):
+    """On each database in turn."""
+    return make_shop(url)
+
+
+@pytest.fixture
+def lite(shared_database, make_shop):
+    """A shop on SQLite alone, for what no database bears on."""
+    return make_shop(shared_database("sqlite"))
+
+
+@pytest.fixture
+def served_env(tmp_path):
+    return lambda url, **more: {"SHOP_URL": url, "SHOP_MARKS": str(tmp_path), **more}
+
+
+@pytest.fixture
+def server(url, served_env):
+    with gunicorn("tests.served:app", served_env(url)) as address:
+        yield address

@@ -1,0 +1,36 @@
+"""The app that tests run in real processes. An event's data tells it where to wait or die."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from .shop import Shop
+
+shop = Shop(os.environ["SHOP_URL"])
+shop.config.from_prefixed_env("SHOP")
+db, hooks, marks = shop.db, shop.hooks, Path(os.environ["SHOP_MARKS"])
+
+
+def pass_point(point, name, orders):
+    """Leaves a mark. Dies here, the first time or always, or waits here, if ordered to."""
+    mark = marks / f"{name}.{point}"
+    first = not mark.exists()
+    mark.touch()
+    if (orders.get("die") == point and first) or orders.get("always_die") == point:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if orders.get("wait") == point:
+        deadline = time.monotonic() + 60
+        while not (marks / f"{name}.go").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def credit(event):
+    shop.write(event.id)
+    db.session.commit()
+    pass_point("handler", event.id, event.data)
+    hooks.after_commit(lambda: pass_point("committed", event.id, event.data))
+
+
+shop.source().on("paid")(credit)
+app = shop.app

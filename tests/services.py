@@ -1,0 +1,74 @@
+"""The real servers that tests use, and throwaway databases on them."""
+
+import os
+import uuid
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import pytest
+import sqlalchemy as sa
+
+KINDS = ["sqlite", "postgresql", "mariadb"]
+SERVERS = {
+    "postgresql": os.environ.get(
+        "WEBHOOKS_TEST_POSTGRESQL", "postgresql+psycopg://postgres@127.0.0.1/postgres"
+    ),
+    "mariadb": os.environ.get("WEBHOOKS_TEST_MARIADB", "mysql+pymysql://root@127.0.0.1/"),
+}
+
+
+def missing(service, why):
+    """Skip, unless WEBHOOKS_TEST_REQUIRE names the service."""
+    if service in os.environ.get("WEBHOOKS_TEST_REQUIRE", "").split(","):
+        pytest.fail(f"{service} is required but {why}")
+    pytest.skip(f"{service} {why}")
+
+
+def administer(kind, statement):
+    engine = sa.create_engine(SERVERS[kind], isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+@cache
+def answers(kind):
+    try:
+        administer(kind, "SELECT 1")
+    except sa.exc.OperationalError:
+        return False
+    return True
+
+
+@contextmanager
+def new_database(kind, folder):
+    name = f"webhooks_test_{uuid.uuid4().hex[:12]}"
+    if kind == "sqlite":
+        yield f"sqlite:///{folder}/{name}.db"
+        return
+    if not answers(kind):
+        missing(kind, f"does not answer (WEBHOOKS_TEST_{kind.upper()} holds its URL)")
+    # The least helpful default: it holds no emoji and merges case.
+    options = " CHARACTER SET latin1" if kind == "mariadb" else ""
+    administer(kind, f"CREATE DATABASE {name}{options}")
+    url = sa.make_url(SERVERS[kind]).set(database=name).render_as_string(hide_password=False)
+    try:
+        yield url
+    finally:
+        cut_connections(url)
+        administer(kind, f"DROP DATABASE {name}{' WITH (FORCE)' if kind == 'postgresql' else ''}")
+
+
+def cut_connections(url):
+    """End every connection to one throwaway database, from the server's side."""
+    name = sa.make_url(url).database
+    if url.startswith("postgresql"):
+        query = (
+            f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname='{name}'"
+        )
+        administer("postgresql", query)
+        return
+    query = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
+    for (connection,) in administer("mariadb", query):
+        with suppress(sa.exc.DBAPIError):  # it has ended meanwhile
+            administer("mariadb", f"KILL {connection}")

@@ -1,0 +1,18 @@
+"""A Flask webhook receiver whose handlers' database writes happen exactly once."""
+
+from .blueprint import Webhooks
+from .errors import ConfigurationError, GiveUp, InProgress, Retry
+from .events import Event
+from .source import Source
+from .store.schema import include_object
+
+__all__ = [
+    "ConfigurationError",
+    "Event",
+    "GiveUp",
+    "InProgress",
+    "Retry",
+    "Source",
+    "Webhooks",
+    "include_object",
+]

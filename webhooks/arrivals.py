@@ -1,0 +1,211 @@
+"""From what a provider parsed to records that can be stored."""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+from .channel import Channel
+from .errors import NotAnEvent
+from .events import Event, event_key
+from .providers.base import Defect, Delivery, ParsedEvent, Provider
+from .providers.payloads import as_text, payload_digest
+from .records import Content, Outcome, Record, State
+
+MAX_BATCH = 10_000
+MAX_ID_LENGTH = 1024
+MAX_NAME_LENGTH = 255
+MAX_NESTING = 100
+
+_CREDENTIAL = re.compile(
+    "authorization|cookie|secret|password|api-?key|(auth|access|id)-token|jwt", re.IGNORECASE
+)
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+T = TypeVar("T")
+
+
+class TooManyEvents(NotAnEvent):
+    pass
+
+
+class CallbackFailed(Exception):
+    """A source's ``tenant`` or ``accept`` function raised."""
+
+
+@dataclass(slots=True)
+class Arrival:
+    """An event with its identity. A duplicate needs no more than this."""
+
+    channel: Channel
+    parsed: ParsedEvent
+    tenant: str | None
+    key: str
+    digest: str
+    received_at: datetime
+    headers: Callable[[], dict[str, str]]
+    defect: str | None = None
+
+    def record(self) -> Record:
+        parsed = self.parsed
+        return Record(
+            key=self.key,
+            source=self.channel.name,
+            tenant=self.tenant,
+            id=parsed.id,
+            type=parsed.type,
+            digest=self.digest,
+            occurred_at=parsed.occurred_at,
+            received_at=self.received_at,
+            defect=self.defect,
+            content=Content(_serialise(parsed.payload), self.headers()),
+        )
+
+    def first_record(self) -> Record:
+        """The record as it is stored on first sight."""
+        record, channel = self.record(), self.channel
+        if record.defect:
+            record.state = State.DEAD
+        elif channel.accept and not _ask("accept", channel.accept, channel, record):
+            record.state = State.DISCARDED
+        elif names := channel.matching(record.type):
+            record.handlers = dict.fromkeys(names, Outcome.PENDING)
+        else:
+            record.state = State.IGNORED
+        return record
+
+    def conflict_record(self) -> Record:
+        key = event_key(self.channel.name, self.tenant, self.parsed.id, "conflict", self.digest)
+        return replace(self.record(), key=key, state=State.CONFLICT)
+
+
+def arrivals_in(
+    channel: Channel, delivery: Delivery, tenant: str | None, secrets: Sequence[str] = ()
+) -> list[Arrival]:
+    """The events in a delivery. Raises :class:`NotAnEvent`."""
+    elements = _parse(channel.provider, delivery)
+    received_at = datetime.fromtimestamp(delivery.now, UTC)
+
+    def headers() -> dict[str, str]:
+        return without_credentials(delivery.headers, channel.provider, secrets)
+
+    arrivals = []
+    for index, element in enumerate(elements):
+        # A microsecond apart, so that the order of arrival keeps the batch's order.
+        moment = received_at + timedelta(microseconds=index)
+        try:
+            each = arrival(channel, element, tenant, moment, headers)
+        except NotAnEvent as error:
+            if len(elements) == 1:
+                raise
+            each = arrival(channel, Defect(element.payload, str(error)), tenant, moment, headers)
+        if not channel.deduplicate:
+            own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
+            each.parsed = replace(each.parsed, id=own_id)
+        if channel.tenant and tenant is None and not each.defect:
+            each.tenant = _tenant_of(each, channel.tenant)
+        if each.tenant != tenant or not channel.deduplicate:
+            each.key = event_key(channel.name, each.tenant, each.parsed.id)
+        arrivals.append(each)
+    return arrivals
+
+
+def arrival(
+    channel: Channel,
+    element: ParsedEvent | Defect,
+    tenant: str | None,
+    received_at: datetime,
+    headers: Callable[[], dict[str, str]],
+) -> Arrival:
+    try:
+        if isinstance(element, Defect):
+            digest, defect = payload_digest(element.payload), element.reason
+            parsed = ParsedEvent(digest, "", element.payload)
+        else:
+            parsed, defect = _checked(element), None
+            digest = payload_digest([parsed.type, channel.provider.content(parsed.payload)])
+    except NotAnEvent:
+        raise
+    except Exception as error:
+        raise NotAnEvent(f"the payload cannot be read ({type(error).__name__})") from error
+    _check_length("tenant", tenant or "", MAX_NAME_LENGTH)
+    key = event_key(channel.name, tenant, parsed.id)
+    return Arrival(channel, parsed, tenant, key, digest, received_at, headers, defect)
+
+
+def without_credentials(
+    headers: Mapping[str, str], provider: Provider, secrets: Sequence[str] = ()
+) -> dict[str, str]:
+    # A short secret would be found by chance inside other values.
+    long_secrets = [secret for secret in secrets if len(secret) >= 8]
+    return {
+        name: value
+        for name, value in headers.items()
+        if not _CREDENTIAL.search(name)
+        and name.title() not in provider._secret_headers
+        and value not in secrets
+        and not any(secret in value for secret in long_secrets)
+    }
+
+
+def _parse(provider: Provider, delivery: Delivery) -> list[ParsedEvent | Defect]:
+    try:
+        elements = list(provider.parse(delivery))
+    except NotAnEvent:
+        raise
+    except Exception as error:
+        raise NotAnEvent(f"the body cannot be read as an event ({type(error).__name__})") from error
+    if len(elements) > MAX_BATCH:
+        raise TooManyEvents(f"the batch has {len(elements):,} events; the limit is {MAX_BATCH:,}")
+    return elements
+
+
+def _checked(parsed: ParsedEvent) -> ParsedEvent:
+    event_id, event_type, occurred_at = as_text(parsed.id), as_text(parsed.type), parsed.occurred_at
+    if not event_id:
+        raise NotAnEvent("the event has no ID")
+    _check_length("ID", event_id, MAX_ID_LENGTH)
+    _check_length("type", event_type, MAX_NAME_LENGTH)
+    if occurred_at and occurred_at.tzinfo is not UTC:
+        occurred_at = occurred_at.replace(tzinfo=occurred_at.tzinfo or UTC).astimezone(UTC)
+    return ParsedEvent(event_id, event_type, parsed.payload, occurred_at)
+
+
+def _check_length(what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise NotAnEvent(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
+
+
+def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
+    found = _ask("tenant", function, each.channel, each.record())
+    tenant = "" if found is None else str(found)
+    _check_length("tenant", tenant, MAX_NAME_LENGTH)
+    return tenant or None
+
+
+def _ask(option: str, function: Callable[[Event], T], channel: Channel, record: Record) -> T:
+    try:
+        return function(channel.event(record))
+    except Exception as error:
+        raise CallbackFailed(f"the source's {option} function raised") from error
+
+
+def _serialise(payload: Any) -> str:
+    """Refuses what parses here but would overflow the stack in a deeper place, such as a page."""
+    try:
+        text = _dump(payload)
+        if text.count("{") + text.count("[") <= MAX_NESTING or _nesting(payload) <= MAX_NESTING:
+            return text
+    except RecursionError:
+        pass
+    raise NotAnEvent(f"the payload is nested more than {MAX_NESTING} deep")
+
+
+def _nesting(payload: Any) -> int:
+    depth, level = 0, [payload]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [it for each in level for it in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth

@@ -1,0 +1,176 @@
+"""The blueprint that users make and register."""
+
+import re
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any, Literal, cast
+
+from flask import Blueprint, Flask, Response, current_app, request
+from flask.blueprints import BlueprintSetupState
+from sqlalchemy.orm import Session
+
+from . import endpoint
+from .answers import problem, response
+from .channel import Channel, SecretOfTenant, Secrets
+from .cli import add_commands
+from .errors import ConfigurationError
+from .events import Event
+from .handlers import Handlers, runs_later
+from .providers.base import Provider
+from .runtime import Runtime, route_of, runtimes
+from .source import Source
+from .store.database import check_kind
+from .store.transaction import Transaction, current_transaction
+
+_SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+class Webhooks(Blueprint):
+    """Receives webhooks. Registering it adds the routes and the ``flask webhooks`` commands.
+
+    :param db: A Flask-SQLAlchemy extension, a ``sessionmaker``, a ``scoped_session`` or an
+        ``Engine``. Default: ``WEBHOOKS_DATABASE_URL``, else the app's Flask-SQLAlchemy, else
+        ``webhooks.db`` in the instance folder.
+    :param name: Of the blueprint and of its command group.
+    """
+
+    def __init__(self, db: Any = None, *, name: str = "webhooks") -> None:
+        if db is not None:
+            check_kind(db)
+        super().__init__(name, __name__, cli_group=name)
+        self._db = db
+        self._channels: dict[str, Channel] = {}
+        self._sources_by_route: dict[str, str] = {}
+        self.record(self._set_up)
+        self.url_value_preprocessor(self._read_body)
+        add_commands(self.cli, self._runtime)
+
+    def source(
+        self,
+        name: str,
+        provider: Provider,
+        *,
+        secret: Secrets | SecretOfTenant | None = None,
+        url: str | None = None,
+        tenant: Callable[[Event], str | int | None] | None = None,
+        accept: Callable[[Event], object] | None = None,
+        deduplicate: bool = True,
+        on_conflict: Literal["reject", "acknowledge"] | None = None,
+    ) -> Source:
+        """Add a sender, served at ``<prefix>/<name>``.
+
+        :param name: Stored with every event, so it cannot change later.
+        :param provider: Such as ``Stripe()``.
+        :param secret: What to verify with: a string, a list during a rotation, or a function of a
+            tenant that returns either or ``None``, which serves ``<prefix>/<name>/<tenant>``.
+            Default: ``WEBHOOKS_<NAME>_SECRET``.
+        :param url: The public URL, without a query or a tenant, for providers that sign it.
+            Default: ``WEBHOOKS_<NAME>_URL``, else the request's.
+        :param tenant: A function of the event, where one URL and secret serve many accounts.
+        :param accept: A function of the event. False stores it as ``discarded``.
+        :param deduplicate: ``False`` stores each delivery under an ID of its own.
+        :param on_conflict: For a known ID with other content: ``"reject"`` answers 422 and
+            ``"acknowledge"`` 200. Default: the provider's.
+        """
+        if self._got_registered_once:
+            raise ConfigurationError(
+                f"Source {name!r} comes too late to get a route. Add every source before "
+                "app.register_blueprint(); handlers may follow."
+            )
+        if not (isinstance(name, str) and _SOURCE_NAME.fullmatch(name)):
+            raise ConfigurationError(
+                f"A source's name is 1 to 100 letters, digits, '_', '-' or '.', not {name!r}."
+            )
+        if name in self._channels:
+            raise ConfigurationError(f"There is already a source named {name!r}.")
+        if not isinstance(provider, Provider):
+            raise ConfigurationError(
+                f"Source {name!r} needs a provider instance, such as Stripe(), not {provider!r}."
+            )
+        if on_conflict not in (None, "reject", "acknowledge"):
+            raise ConfigurationError(
+                f"on_conflict must be 'reject' or 'acknowledge', not {on_conflict!r}."
+            )
+        for option, function in {"tenant": tenant, "accept": accept}.items():
+            if function is not None and (not callable(function) or runs_later(function)):
+                raise ConfigurationError(f"{option}= must be a plain function of the event.")
+        handlers = Handlers(name)
+        self._sources_by_route[route_of(name)] = name
+        self._channels[name] = Channel(
+            name=name,
+            provider=provider,
+            handlers=handlers,
+            secret=secret,
+            url=url,
+            tenant=tenant,
+            accept=accept,
+            deduplicate=deduplicate,
+            on_conflict=on_conflict or provider.on_conflict,
+        )
+        return Source(name, handlers)
+
+    @property
+    def session(self) -> Session:
+        """The Session inside the current handler's transaction."""
+        return _transaction("hooks.session").session
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        """Call ``function()`` after the real commit: at most once, and never after a rollback."""
+        if not callable(function) or runs_later(function):
+            raise TypeError(f"after_commit needs a plain function, not {function!r}.")
+        _transaction("hooks.after_commit()").after_commit(function)
+
+    def _runtime(self) -> Runtime:
+        try:
+            return runtimes(current_app)[self]
+        except KeyError:
+            raise ConfigurationError(
+                f"Blueprint {self.name!r} is not registered on this app."
+            ) from None
+
+    def _set_up(self, state: BlueprintSetupState) -> None:
+        app = cast(Flask, state.app)
+        registered = runtimes(app)
+        if self not in registered:
+            for other in registered.values():
+                if shared := other.channels.keys() & self._channels.keys():
+                    raise ConfigurationError(
+                        f"Blueprints {other.name!r} and {self.name!r} both have a source named "
+                        f"{min(shared)!r}, and would take each other's events for duplicates."
+                    )
+            mounted_as = f"{state.name_prefix}.{state.name}".lstrip(".")
+            channels = self._channels.values()
+            registered[self] = Runtime(app, self.name, mounted_as, self._db, channels)
+        for channel in registered[self].channels.values():
+            path = f"/{channel.name}/<tenant>" if callable(channel.secret) else f"/{channel.name}"
+            view = update_wrapper(partial(self._receive, channel.name), self._receive)
+            # Two rules, because providers take a redirect for a failure.
+            for rule in (path, f"{path}/"):
+                state.add_url_rule(
+                    rule,
+                    route_of(channel.name),
+                    view,
+                    methods=channel.provider._methods,
+                )
+        # Without a prefix this would catch the whole app's stray POSTs.
+        if (state.url_prefix or "").strip("/"):
+            state.add_url_rule("/<path:stray>", "unknown", _unknown_source, methods=["POST"])
+
+    def _read_body(self, route: str | None, values: dict[str, Any] | None) -> None:
+        if route and (source := self._sources_by_route.get(route.rpartition(".")[2])):
+            runtime = self._runtime()
+            endpoint.read_body(runtime, runtime.channels[source], request)
+
+    def _receive(self, source: str, tenant: str | None = None) -> Response:
+        runtime = self._runtime()
+        return response(endpoint.serve(runtime, runtime.channels[source], request, tenant))
+
+
+def _unknown_source(stray: str) -> Response:
+    return response(problem(404, "No webhook source is served at this URL."))
+
+
+def _transaction(feature: str) -> Transaction:
+    if transaction := current_transaction():
+        return transaction
+    raise RuntimeError(f"{feature} works only inside a handler, once() or an idempotent view.")

@@ -1,0 +1,73 @@
+"""A source as the rules see it: its provider, its options and its handlers."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import ConfigurationError
+from .events import Event, Headers
+from .handlers import Handlers
+from .providers.base import Provider
+from .records import Record
+
+Secrets = str | Sequence[str]
+SecretOfTenant = Callable[[str], Secrets | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channel:
+    name: str
+    provider: Provider
+    handlers: Handlers
+    secret: Secrets | SecretOfTenant | None
+    url: str | None
+    tenant: Callable[[Event], str | int | None] | None
+    accept: Callable[[Event], object] | None
+    deduplicate: bool
+    on_conflict: Literal["reject", "acknowledge"]
+
+    def matching(self, event_type: str) -> list[str]:
+        return self.handlers.matching(self.provider._aliases(event_type))
+
+    def event(self, record: Record) -> Event:
+        """The one way that an event reaches users' code, so it is the same on every path."""
+        payload = json.loads(record.content.payload) if record.content else None
+        return Event(
+            id=record.id,
+            type=record.type,
+            source=record.source,
+            tenant=record.tenant,
+            key=record.key,
+            payload=payload,
+            data=payload if record.defect or payload is None else self.provider.data(payload),
+            headers=Headers(record.content.headers if record.content else ()),
+            occurred_at=record.occurred_at,
+            received_at=record.received_at,
+            attempt=record.attempts,
+        )
+
+    def secrets(self, tenant: str | None) -> Sequence[str]:
+        """What to verify with. Empty for an unknown tenant."""
+        if not callable(self.secret):
+            return self.secret or ()
+        found = None if tenant is None else self.secret(tenant)
+        return () if found is None else usable_secrets(self.provider, found)
+
+
+def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:
+    """One secret or several, trimmed. The error never quotes one."""
+    secrets = [given] if isinstance(given, str) else given
+    if not isinstance(secrets, list | tuple) or not all(isinstance(s, str) for s in secrets):
+        raise ConfigurationError("the secret must be a string or a list of strings")
+    trimmed = tuple(secret.strip() for secret in secrets)
+    if not trimmed or not all(trimmed):
+        raise ConfigurationError("the secret is empty")
+    for secret in trimmed:
+        try:
+            secret.encode()
+            provider._check_secret(secret)
+        except ValueError as error:
+            cause = "it is not valid text" if isinstance(error, UnicodeError) else error
+            raise ConfigurationError(f"the secret cannot be decoded: {cause}") from None
+    return trimmed

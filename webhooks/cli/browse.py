@@ -1,0 +1,164 @@
+"""``list`` and ``show``."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.highlighter import JSONHighlighter
+from rich.table import Column
+from rich.text import Text
+
+from ..history import History, difference, history_of, pretty_payload
+from ..records import Record, Selection, State
+from ..runtime import Runtime
+from ..store import search
+from ..text import printable_lines, relative
+from . import terminal
+from .command import examples, json_option
+from .filters import Filters, resolve, source_option, sources_named, tenant_option, with_filters
+from .terminal import safe, status, when
+
+_MAX_HIGHLIGHTED = 200_000
+
+
+@click.command(
+    "list",
+    epilog=examples("list --state failed --since 2h", "list --type 'invoice.*' --limit 0 --json"),
+)
+@with_filters
+@click.option("--limit", default=50, type=click.IntRange(0), help="Default 50; 0 for all.")
+@json_option
+def list_events(runtime: Runtime, filters: Filters, limit: int, as_json: bool) -> None:
+    """List events, newest first."""
+    found = search.find(runtime.database, filters.selection, newest_first=True)
+    records = islice(found, limit or None)
+    if as_json:
+        for record in records:
+            terminal.print_json(terminal.as_json(record))
+        return
+    on_terminal = terminal.console().is_terminal
+    columns = [
+        Column("RECEIVED", no_wrap=True),
+        Column("SOURCE", overflow="fold"),
+        Column("ID", overflow="fold"),
+        Column("TYPE", overflow="fold"),
+        Column("STATE", no_wrap=True),
+        Column("TRIES", justify="right", no_wrap=True),
+    ]
+    if not terminal.print_table(columns, (_row(record, on_terminal) for record in records)):
+        terminal.note("No events match." if filters.given else "No events yet.")
+    elif limit and next(found, None):
+        terminal.note(f"These are the newest {limit}. Use --limit 0 for all.")
+
+
+def _row(record: Record, on_terminal: bool) -> list[Text]:
+    received = record.received_at
+    return [
+        safe(relative(received) if on_terminal else received.isoformat(timespec="seconds"), "dim"),
+        safe(f"{record.source}/{record.tenant}" if record.tenant else record.source),
+        safe(record.id, "bold"),
+        safe(record.type or "-"),
+        status(record.state),
+        safe(record.attempts),
+    ]
+
+
+@click.command(epilog=examples("show evt_123", "show evt_123 --source stripe --json"))
+@click.argument("event_id", metavar="ID")
+@source_option
+@tenant_option
+@json_option
+def show(
+    runtime: Runtime, event_id: str, source: tuple[str, ...], tenant: str | None, as_json: bool
+) -> None:
+    """Show an event's payload, handlers, tracebacks, conflicts and replays."""
+    selection = Selection(sources=sources_named(runtime, source), ids=(event_id,), tenant=tenant)
+    # A conflict outlives its event, and is then all there is to show.
+    found = resolve(runtime, replace(selection, states=tuple(State)))
+    record = min(found, key=lambda each: each.state is State.CONFLICT)
+    history = history_of(runtime.database, record.key)
+    if history is None:
+        raise click.ClickException("The event has just been pruned.")
+    if as_json:
+        terminal.print_json(_history_as_json(history))
+    else:
+        _print_history(terminal.console(), history)
+
+
+def _content_as_json(record: Record) -> dict[str, Any]:
+    content = record.content
+    return {
+        **terminal.as_json(record),
+        "payload": content and json.loads(content.payload),
+        "headers": content and content.headers,
+    }
+
+
+def _history_as_json(history: History) -> dict[str, Any]:
+    record = history.record
+    handlers = []
+    for name, outcome in record.handlers.items():
+        failure = history.failures.get(name)
+        error, traceback = (failure.error, failure.traceback) if failure else (None, None)
+        handlers.append({"name": name, "outcome": outcome, "error": error, "traceback": traceback})
+    return {
+        **_content_as_json(record),
+        "defect": record.defect,
+        "handlers": handlers,
+        "conflicts": [_content_as_json(conflict) for conflict in history.conflicts],
+        "replays": record.replays,
+    }
+
+
+def _print_history(out: Console, history: History) -> None:
+    record = history.record
+    facts = {
+        "Source": record.source,
+        "Tenant": record.tenant,
+        "Type": record.type,
+        "Attempts": record.attempts,
+        "Occurred": when(record.occurred_at),
+        "Received": when(record.received_at),
+        "Next try": when(record.due_at),
+        "Defect": record.defect,
+        "Key": record.key,
+    }
+    out.print(safe(record.id, "bold"), status(record.state), sep="  ")
+    for label, value in facts.items():
+        if value not in (None, ""):
+            out.print(safe(f"  {label:<9}", "dim"), safe(value), soft_wrap=True)
+    for title, lines in _sections(history):
+        if lines:
+            out.print(Text(f"\n{title}", "bold"))
+        for line in lines:
+            out.print(line, soft_wrap=True)
+
+
+def _sections(history: History) -> Iterator[tuple[str, list[Text]]]:
+    record = history.record
+    handlers = []
+    for name, outcome in record.handlers.items():
+        handlers.append(Text.assemble(safe(f"  {name}  "), status(outcome)))
+        if failure := history.failures.get(name):
+            traceback = printable_lines(failure.traceback.rstrip())
+            handlers.append(Text(textwrap.indent(traceback, "    │ ", lambda line: True), "dim"))
+    yield "Handlers", handlers
+    yield "Replays", [safe(f"  {_replay_line(each)}") for each in record.replays]
+    for conflict in history.conflicts:
+        colours = {"+": "green", "-": "red"}
+        lines = [safe(f"  {it}", colours.get(it[0], "dim")) for it in difference(record, conflict)]
+        yield f"Conflict received {when(conflict.received_at)}", lines
+    headers = record.content.headers if record.content else {}
+    yield "Headers", [safe(f"  {k}: ", "dim") + safe(v) for k, v in sorted(headers.items())]
+    payload = Text(textwrap.indent(pretty_payload(record) or "(pruned)", "  "))
+    yield "Payload", [JSONHighlighter()(payload) if len(payload) < _MAX_HIGHLIGHTED else payload]
+
+
+def _replay_line(replay: dict[str, Any]) -> str:
+    forced = ", forced" if replay["force"] else ""
+    return f"{replay['at'][:19]} UTC from {replay['via']}{forced}: {', '.join(replay['handlers'])}"

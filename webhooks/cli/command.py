@@ -1,0 +1,44 @@
+"""What all commands share: an app context, their instance's runtime, and plain errors."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import click
+from flask.cli import with_appcontext
+
+from ..errors import ConfigurationError
+from ..runtime import Runtime
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+from ..text import printable
+
+
+def bind(command: click.Command, runtime: Callable[[], Runtime]) -> click.Command:
+    """A copy of ``command`` whose callback gets one instance's runtime as its first argument."""
+    callback = command.callback
+    assert callback
+
+    def run(**options: Any) -> None:
+        try:
+            callback(runtime(), **options)
+        except ConfigurationError as error:
+            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as `list | head` expects
+        except OSError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except DATABASE_ERRORS as error:
+            raise click.ClickException(f"Database error: {printable(describe(error))}") from error
+
+    bound = copy.copy(command)
+    bound.callback = with_appcontext(run)
+    return bound
+
+
+def examples(*lines: str) -> str:
+    """An epilog that click leaves unwrapped."""
+    return "\b\nExamples:\n" + "\n".join(f"  flask webhooks {line}" for line in lines)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")

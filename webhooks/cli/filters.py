@@ -1,0 +1,114 @@
+"""The options that choose events, and finding the events that IDs name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import wraps
+from typing import Any
+
+import click
+
+from ..channel import Channel
+from ..records import Record, Selection, State
+from ..runtime import Runtime
+from ..store import search
+from ..text import parse_moment, printable
+
+
+@dataclass(frozen=True)
+class Filters:
+    selection: Selection
+    #: The sources that ``--source`` named.
+    sources: tuple[str, ...]
+    given: bool
+
+
+def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    try:
+        return None if text is None else parse_moment(text, end_of_day=option.name == "until")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+source_option = click.option("--source", multiple=True, metavar="NAME", help="From this source.")
+tenant_option = click.option("--tenant", help="Of this tenant.")
+_OPTIONS = [
+    click.argument("ids", nargs=-1, metavar="[ID]..."),
+    source_option,
+    tenant_option,
+    click.option("--type", multiple=True, help="Of this type; * is a wildcard."),
+    click.option(
+        "--state", multiple=True, type=click.Choice([s.value for s in State]), help="In this state."
+    ),
+    click.option(
+        "--since", callback=_moment, metavar="TIME", help="Received since: 2h, 7d, or a UTC date."
+    ),
+    click.option(
+        "--until", callback=_moment, metavar="TIME", help="Received until; a date is included."
+    ),
+]
+
+
+def with_filters(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the filter options, and passes them on as one ``Filters`` after the runtime."""
+
+    @wraps(function)
+    def command(runtime: Runtime, **options: Any) -> None:
+        names = ("ids", "source", "tenant", "type", "state", "since", "until")
+        given = {name: options.pop(name) for name in names}
+        selection = Selection(
+            sources=sources_named(runtime, given["source"]),
+            ids=given["ids"],
+            tenant=given["tenant"],
+            types=given["type"],
+            states=tuple(map(State, dict.fromkeys(given["state"]))),
+            since=given["since"],
+            until=given["until"],
+        )
+        anything = any(value not in (None, ()) for value in given.values())
+        function(runtime, Filters(selection, given["source"], anything), **options)
+
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def channel_named(runtime: Runtime, name: str) -> Channel:
+    if name not in runtime.channels:
+        known = ", ".join(runtime.channels) or "none"
+        raise click.UsageError(f"There is no source named {name!r}. Sources: {known}.")
+    return runtime.channels[name]
+
+
+def sources_named(runtime: Runtime, names: Sequence[str]) -> tuple[str, ...]:
+    """All of them, if none is named."""
+    named = (channel_named(runtime, name).name for name in dict.fromkeys(names))
+    return tuple(named) or tuple(runtime.channels)
+
+
+def resolve(runtime: Runtime, selection: Selection) -> list[Record]:
+    """What the selection's IDs name, oldest first, each being the ID or the key of one event."""
+    records: dict[str, Record] = {}
+    for name in selection.ids:
+        found = _find(runtime, replace(selection, ids=(name,)))
+        if not found and len(name) == 64 and set(name) <= set("0123456789abcdef"):
+            found = _find(runtime, replace(selection, ids=(), keys=(name,)))
+        if not found:
+            raise click.ClickException(f"No event with the ID {name!r} matches.")
+        if len(candidates := {(each.source, each.tenant): each for each in found}) > 1:
+            raise click.UsageError(_ambiguity(name, list(candidates.values())))
+        records |= {each.key: each for each in found}
+    return sorted(records.values(), key=lambda each: each.received_at)
+
+
+def _find(runtime: Runtime, selection: Selection) -> list[Record]:
+    return list(search.find(runtime.database, selection, newest_first=False))
+
+
+def _ambiguity(name: str, candidates: list[Record]) -> str:
+    lines = [
+        f"  --source {each.source}{f' --tenant {each.tenant}' if each.tenant else ''}  {each.key}"
+        for each in candidates[:20]
+    ]
+    head = f"{name!r} is the ID of {len(candidates)} events. Add options, or give its key instead:"
+    return "\n".join(map(printable, [head, *lines]))

@@ -1,0 +1,111 @@
+"""Printing. Senders' text goes out only through ``safe`` or as JSON, so it stays text."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..records import Record
+from ..text import absolute, printable, relative
+
+T = TypeVar("T")
+
+_COLOURS = {
+    "green": ("done", "succeeded", "ran", "ok"),
+    "yellow": ("failed", "retry", "busy", "pruned"),
+    "red": ("dead", "gave up", "conflict", "refused"),
+    "cyan": ("pending", "would run"),
+}
+_ROWS_A_TABLE = 500
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 100_000  # a pipe gets whole values
+    return made
+
+
+def safe(text: object, style: str = "") -> Text:
+    return Text(printable("" if text is None else str(text)), style)
+
+
+def status(word: str) -> Text:
+    return safe(word, next((c for c, words in _COLOURS.items() if word in words), "dim"))
+
+
+def when(moment: datetime | None) -> str:
+    return f"{absolute(moment)} ({relative(moment)})" if moment else ""
+
+
+def print_table(columns: Sequence[Column], rows: Iterable[Sequence[Text]]) -> int:
+    """Returns the number of rows. Long tables go out in parts, so that memory stays flat."""
+    out, remaining, count = console(), iter(rows), 0
+    while part := list(islice(remaining, _ROWS_A_TABLE)):
+        if out.is_terminal:
+            table = Table(*(each.copy() for each in columns), box=None, pad_edge=False)
+            table.show_header, table.header_style = not count, "bold dim"
+            for row in part:
+                table.add_row(*row)
+            out.print(table)
+        else:
+            header = [] if count else [[str(each.header) for each in columns]]
+            _print_plain([*header, *([cell.plain for cell in row] for row in part)])
+        count += len(part)
+    return count
+
+
+def _print_plain(rows: list[list[str]]) -> None:
+    widths = [min(max(map(len, cells)), 64) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=datetime.isoformat))
+
+
+def as_json(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "source": record.source,
+        "tenant": record.tenant,
+        "type": record.type,
+        "state": record.state,
+        "attempts": record.attempts,
+        "key": record.key,
+        "occurred_at": record.occurred_at,
+        "received_at": record.received_at,
+        "due_at": record.due_at,
+    }
+
+
+def note(message: str) -> None:
+    """For a person, beside output that a program may be reading."""
+    print(printable(message), file=sys.stderr)
+
+
+def tracked(items: Iterable[T], label: str, total: Callable[[], int] | None = None) -> Iterator[T]:
+    """``items``, with a progress bar if a person is watching. Only then is ``total`` called."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield from items
+        return
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    bar = progress.Progress(
+        *columns, console=errors, transient=True, redirect_stdout=sys.stdout.isatty()
+    )
+    with bar:
+        yield from bar.track(items, total=total() if total else None)

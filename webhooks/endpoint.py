@@ -1,0 +1,156 @@
+"""A source's URL: from an HTTP request to a verified delivery, and back to an answer."""
+
+import logging
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from flask import Request, abort
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+
+from .answers import answer_for, problem, response, unavailable
+from .arrivals import MAX_NAME_LENGTH, CallbackFailed, TooManyEvents, arrivals_in
+from .channel import Channel
+from .errors import ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from .events import Headers
+from .logs import fields, log
+from .providers.base import MAX_FORM_FIELDS, Answer, Delivery
+from .runtime import Runtime, setting_name
+from .store.database import DATABASE_ERRORS
+from .store.dialects import describe
+from .verification import verified_secret
+
+_PATH_CHARACTERS = "/:@!$&'()*+,;="
+
+
+class Refusal(Exception):
+    """The sender is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
+
+    def __init__(
+        self, status: int, cause: str, hint: str = "", error: BaseException | None = None
+    ) -> None:
+        self.status, self.cause, self.hint, self.error = status, cause, hint, error
+
+
+def read_body(runtime: Runtime, channel: Channel, request: Request) -> None:
+    """Cache the raw body under our limits, before the app's hooks can consume it."""
+    limit = runtime.settings.max_body_bytes or channel.provider.max_body_bytes
+    # One more, because a chunked body is cut at the limit without an error.
+    request.max_content_length = request.max_form_memory_size = limit + 1
+    request.max_form_parts = MAX_FORM_FIELDS
+    refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
+    try:
+        if len(request.get_data()) <= limit:
+            return
+    except RequestEntityTooLarge:
+        pass
+    except (ClientDisconnected, OSError):
+        refusal = Refusal(400, "the body was cut short", "Did a WSGI middleware read it first?")
+    abort(response(_refuse(runtime, channel, refusal)))
+
+
+def serve(runtime: Runtime, channel: Channel, request: Request, tenant: str | None) -> Answer:
+    delivery = Delivery(
+        request.get_data(), _headers(request), public_url(channel, request, tenant), request.method
+    )
+    try:
+        return _receive(runtime, channel, delivery, tenant)
+    except Refusal as error:
+        refusal = error
+    except NotAnEvent as error:
+        status = 413 if isinstance(error, TooManyEvents) else 400
+        refusal = Refusal(status, str(error), error=error.__cause__)
+    except CallbackFailed as error:
+        refusal = Refusal(500, str(error), error=error.__cause__)
+    except ConfigurationError as error:
+        refusal = Refusal(503, "the receiver is not set up", str(error))
+    except DATABASE_ERRORS as error:
+        refusal = Refusal(503, "the database is unavailable", describe(error))
+    return _refuse(runtime, channel, refusal)
+
+
+def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:
+    provider, secrets = channel.provider, _secrets(channel, tenant)
+    try:
+        if handshake := provider._challenge(delivery, secrets[0]):
+            return handshake
+        secret = verified_secret(provider, delivery, secrets)
+        if handshake := provider._handshake(delivery, secret):
+            return handshake
+    except InvalidSignature as error:
+        raise Refusal(401, str(error), _hint(channel, delivery)) from None
+    except Unavailable as error:
+        raise Refusal(503, str(error)) from None
+    arrivals = arrivals_in(channel, delivery, tenant, secrets)
+    receipts = runtime.inbox.receive(arrivals)
+    ids = [arrival.parsed.id for arrival in arrivals]
+    return provider._answer(
+        answer_for(ids, receipts, reject_conflicts=channel.on_conflict == "reject")
+    )
+
+
+def _secrets(channel: Channel, tenant: str | None) -> Sequence[str]:
+    # A stranger cannot tell an unknown tenant from a wrong signature by the status.
+    unknown = "no secret is known for this URL"
+    if tenant and (len(tenant) > MAX_NAME_LENGTH or not tenant.isprintable()):
+        raise Refusal(401, unknown, "The tenant is too long or is not printable.")
+    try:
+        secrets = channel.secrets(tenant)
+    except ConfigurationError as error:
+        raise Refusal(401, unknown, f"For tenant {tenant!r}, {error}.") from None
+    except Exception as error:
+        raise Refusal(503, "the secret could not be looked up", error=error) from None
+    if not secrets:
+        raise Refusal(401, unknown, f"Tenant {tenant!r} is unknown.")
+    return secrets
+
+
+def _hint(channel: Channel, delivery: Delivery) -> str:
+    length = delivery.headers.get("Content-Length", "0")
+    if length.isascii() and length.isdigit() and length.lstrip("0") and not delivery.body:
+        return "The body was empty: something, such as a WSGI middleware, had already read it."
+    hint = f"The secret is {setting_name(channel.name, 'SECRET')}, unless secret= is given."
+    if channel.provider._signs_url:
+        url, mark, _ = delivery.url.partition("?")  # a query may hold a token
+        hint += (
+            f" The URL checked was {url}{mark and ' with its query'}; behind a proxy, "
+            f"set {setting_name(channel.name, 'URL')}."
+        )
+    return hint
+
+
+def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
+    status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
+    log.log(
+        logging.ERROR if status >= 500 else logging.WARNING,
+        "%s delivery refused with %d: %s",
+        *(channel.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
+        exc_info=refusal.error,
+        extra=fields(channel.name, "refused"),
+    )
+    answer = unavailable(detail) if status == 503 else problem(status, detail)
+    return channel.provider._answer(answer)
+
+
+def _headers(request: Request) -> Headers:
+    return Headers(
+        (name.removeprefix("HTTP_").replace("_", "-"), value)
+        for name, value in request.environ.items()
+        if name.startswith("HTTP_") or (name in ("CONTENT_TYPE", "CONTENT_LENGTH") and value)
+    )
+
+
+def public_url(channel: Channel, request: Request, tenant: str | None) -> str:
+    """``request.url`` would undo some of the escapes that were signed."""
+    environ = request.environ
+    if channel.url:
+        url = tenant_url(channel.url, tenant)
+    else:
+        host = environ.get("HTTP_HOST") or f"{environ['SERVER_NAME']}:{environ['SERVER_PORT']}"
+        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
+        url = f"{request.scheme}://{host}{quote(path.encode('latin-1'), _PATH_CHARACTERS)}"
+    query = environ.get("QUERY_STRING")
+    return f"{url}?{query}" if query else url
+
+
+def tenant_url(url: str, tenant: str | None) -> str:
+    return url if tenant is None else f"{url.rstrip('/')}/{quote(tenant, _PATH_CHARACTERS[1:])}"

@@ -1,0 +1,51 @@
+"""The exceptions that cross the package's layers."""
+
+from datetime import timedelta
+
+
+class ConfigurationError(Exception):
+    """The set-up is wrong. The message says what to change."""
+
+
+class Retry(Exception):
+    """Raise in a handler to say "not yet".
+
+    :param after: Seconds until the next attempt. Default: the usual backoff.
+    """
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        super().__init__(after)
+        self.after = after.total_seconds() if isinstance(after, timedelta) else after
+        if self.after is not None and not 0 <= self.after < 1e10:
+            raise ValueError(f"Retry needs a number of seconds from 0 up, not {after!r}")
+
+    def __str__(self) -> str:
+        return "not yet" if self.after is None else f"not yet, try again in {self.after:g} s"
+
+
+class GiveUp(Exception):
+    """Raise in a handler to say "never". Only a replay runs that handler again."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class InProgress(Exception):
+    """Someone else is working on this event or key right now. Try again shortly."""
+
+
+class InvalidSignature(Exception):
+    """Raise in ``Provider.verify`` to name the cause of a refusal. The sender reads it."""
+
+
+class NotAnEvent(ValueError):
+    """Raise in ``Provider.parse`` when a signed request holds no event."""
+
+
+class Unavailable(Exception):
+    """Something we depend on is down, so the sender should come back later."""
+
+
+class CannotSign(Exception):
+    """The provider's signatures cannot be made with what the user holds."""

@@ -1,0 +1,85 @@
+"""An event as a handler sees it."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+# Outside APIs remember the keys made from this, so it can never change.
+_IDEMPOTENCY_NAMESPACE = uuid.UUID("6f0c1f0e-5b1d-4c52-9a57-3f6d2f4b8e11")
+
+
+class Headers(Mapping[str, str]):
+    """Read-only HTTP headers, looked up without regard to case."""
+
+    def __init__(self, headers: Mapping[str, str] | Iterable[tuple[str, str]] = ()) -> None:
+        pairs = headers.items() if isinstance(headers, Mapping) else headers
+        self._values = {name.title(): value for name, value in pairs}
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name.title()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Headers({self._values!r})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """One event. Each handler gets its own copy of ``payload`` and ``data``."""
+
+    #: The provider's ID for the event.
+    id: str
+    #: Such as ``payment_intent.succeeded``; empty if the sender names none.
+    type: str
+    #: The name of the source that received it.
+    source: str
+    #: The account it belongs to, on a source with tenants.
+    tenant: str | None
+    #: Opaque, stable and unique among all sources and tenants.
+    key: str
+    #: This event, parsed. Of a batch, only its own part.
+    payload: Any = field(repr=False, hash=False)
+    #: The resource it is about, such as Stripe's ``data.object``; else the payload.
+    data: Any = field(repr=False, hash=False)
+    #: The first delivery's headers, less credentials.
+    headers: Mapping[str, str] = field(repr=False, hash=False)
+    #: When it happened, if the provider says so. Aware.
+    occurred_at: datetime | None
+    #: When it first arrived. Aware.
+    received_at: datetime
+    #: 1 on the first attempt.
+    attempt: int
+    _intent: str | None = field(default=None, repr=False, compare=False)
+
+    def idempotency_key(self, label: str) -> str:
+        """A UUID to pass to an outside API, the same on every retry and replay.
+
+        It is made from the source, the tenant, ``label`` and the handler's ``once`` key, or else
+        the event ID. Give each outside call its own label.
+        """
+        name = json.dumps([self.source, self.tenant, label, self._intent or self.id])
+        return str(uuid.uuid5(_IDEMPOTENCY_NAMESPACE, name))
+
+
+def digest(*parts: str | None) -> str:
+    """One SHA-256, in hex, for several texts. No two lists of texts share an encoding."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def key_prefix(event_id: str) -> str:
+    """How the keys of events with this ID begin, so that the unique index also finds an ID."""
+    return digest(event_id)[:16]
+
+
+def event_key(source: str, tenant: str | None, event_id: str, *variant: str) -> str:
+    """The stored identity of an event. Changing it would forget every event seen so far."""
+    return key_prefix(event_id) + digest(source, tenant, event_id, *variant)[:48]

@@ -1,0 +1,56 @@
+"""All that is known about one event, for ``show`` and the dashboard."""
+
+import difflib
+import json
+from dataclasses import dataclass
+
+from .records import Failure, Record, Selection, State
+from .store import journal, search
+from .store.database import Database
+from .text import printable_lines
+
+MAX_CONFLICTS = 20
+_MAX_DIFF_LINES = 2000
+
+
+@dataclass(frozen=True)
+class History:
+    record: Record
+    failures: dict[str, Failure]
+    #: The newest ``MAX_CONFLICTS``.
+    conflicts: list[Record]
+
+
+def history_of(database: Database, key: str) -> History | None:
+    with database.connect() as link:
+        record = journal.load(link, key)
+        if record is None:
+            return None
+        beside = Selection(sources=(record.source,), ids=(record.id,), states=(State.CONFLICT,))
+        found, _ = search.page(link, beside, search.PAGE, newest_first=True)
+        keys = [each.key for each in found if each.tenant == record.tenant and each.key != key]
+        conflicts = [journal.load(link, each) for each in keys[:MAX_CONFLICTS]]
+        failures = {failure.handler: failure for failure in journal.failures_of(link, key)}
+    return History(record, failures, [conflict for conflict in conflicts if conflict])
+
+
+def pretty_payload(record: Record, *, sort_keys: bool = False) -> str:
+    """Indented, and safe to print. Empty if it has been pruned."""
+    if record.content is None:
+        return ""
+    payload = json.loads(record.content.payload)
+    return printable_lines(json.dumps(payload, indent=2, ensure_ascii=False, sort_keys=sort_keys))
+
+
+def difference(first: Record, conflict: Record) -> list[str]:
+    """The lines of a unified diff, without its file header."""
+    before, after = (
+        [f"type: {each.type!r}", *pretty_payload(each, sort_keys=True).split("\n")]
+        for each in (first, conflict)
+    )
+    # difflib is quadratic at worst, so it gets only a bounded stretch from the first change on.
+    same = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
+    start = max(same - 3, 0)
+    stretch = slice(start, start + _MAX_DIFF_LINES)
+    lines = list(difflib.unified_diff(before[stretch], after[stretch], lineterm=""))[3:]
+    return ["…" if line.startswith("@@") else line for line in lines]

@@ -1,0 +1,39 @@
+"""The package's logger, on which senders' text cannot forge a line or an escape code."""
+
+import logging
+import textwrap
+
+from .records import Record
+from .text import printable, printable_lines
+
+log = logging.getLogger("webhooks")
+
+
+def _neutralise(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    if record.exc_info:
+        # Formatters print exc_text when it is set; error trackers still get exc_info.
+        traceback = logging.Formatter().formatException(record.exc_info)
+        record.exc_text = textwrap.indent(printable_lines(traceback), "    ")
+    return True
+
+
+log.addFilter(_neutralise)
+
+
+def fields(source: str, outcome: str, event_id: str | None = None) -> dict[str, str | None]:
+    """The ``extra`` of a log record, for structured logging."""
+    return {"source": source, "event_id": event_id and printable(event_id), "outcome": outcome}
+
+
+def log_event(
+    level: int, record: Record, outcome: str, detail: str = "", error: BaseException | None = None
+) -> None:
+    if log.isEnabledFor(level):
+        log.log(
+            level,
+            "%s event %r: %s",
+            *(record.source, record.id, detail or outcome),
+            exc_info=error,
+            extra=fields(record.source, outcome, record.id),
+        )

@@ -1,0 +1,34 @@
+"""Senders whose body is one JSON event, with its ID, type and time at fixed places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .payloads import as_object, dig, moment, overlay, required, resource
+
+
+class Envelope(Provider):
+    """Parses and composes. A subclass gives the dotted paths, and verifies."""
+
+    _id_path = "id"
+    _type_path = "type"
+    _time_path: str
+    _data_paths: tuple[str, ...] = ("data",)
+
+    def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
+        return [self._event(delivery.json)]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, *self._data_paths)
+
+    def _event(self, payload: Any) -> ParsedEvent:
+        return ParsedEvent(
+            required(as_object(payload), self._id_path),
+            required(payload, self._type_path),
+            payload,
+            moment(dig(payload, self._time_path)),
+        )
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        given = {self._id_path: event_id, self._type_path: event_type}
+        return json_delivery(overlay(payload, given))

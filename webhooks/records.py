@@ -1,0 +1,108 @@
+"""An event as it is stored: its state, its content and what became of it."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class State(StrEnum):
+    PENDING = "pending"  # stored; some handler has yet to run
+    FAILED = "failed"  # a handler raised; another attempt is due
+    DEAD = "dead"  # out of attempts, given up on, or not an event; waits for a person
+    DONE = "done"  # every handler succeeded
+    IGNORED = "ignored"  # no handler matched
+    DISCARDED = "discarded"  # refused by `accept` or by a person
+    CONFLICT = "conflict"  # other content under a known ID, kept beside the event; never runs
+
+
+WAITING = (State.PENDING, State.FAILED)
+UNFINISHED = (*WAITING, State.DEAD)
+FINISHED = (State.DONE, State.IGNORED, State.DISCARDED)
+
+
+class Outcome(StrEnum):
+    """What became of one handler for one event."""
+
+    PENDING = "pending"
+    FAILED = "failed"
+    RETRY = "retry"
+    GAVE_UP = "gave up"
+    SUCCEEDED = "succeeded"
+    REPEAT = "repeat"  # its `once` key had been handled
+    STALE = "stale"  # a newer event had been handled under its `latest` key
+
+    @property
+    def settled(self) -> bool:
+        return self in (Outcome.SUCCEEDED, Outcome.REPEAT, Outcome.STALE)
+
+
+class Content(NamedTuple):
+    """What the sender sent. The payload stays JSON text so that each reader parses a copy."""
+
+    payload: str
+    headers: dict[str, str]
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    key: str
+    source: str
+    tenant: str | None
+    id: str
+    type: str
+    #: Of the type and of what the provider counts as content.
+    digest: str
+    occurred_at: datetime | None
+    received_at: datetime
+    state: State = State.PENDING
+    #: Why this element of a batch is not an event.
+    defect: str | None = None
+    #: Rises with every change. A write that expects an older version changes nothing.
+    version: int = 0
+    attempts: int = 0
+    #: Set while an attempt is open. If no one holds the event's lock, that attempt crashed.
+    started_at: datetime | None = None
+    due_at: datetime | None = None
+    handlers: dict[str, Outcome] = field(default_factory=dict)
+    replays: list[dict[str, Any]] = field(default_factory=list)
+    #: ``None`` once pruned, and in listings that did not ask for it.
+    content: Content | None = None
+    pruned: bool = False
+
+
+class Glance(NamedTuple):
+    """The little of a record that answers a duplicate."""
+
+    state: State
+    digest: str
+
+
+class Failure(NamedTuple):
+    """The last time that a handler raised for an event."""
+
+    handler: str
+    error: str
+    #: ``error`` without the words that vary between events, to group by.
+    cause: str
+    traceback: str
+    failed_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which stored events a command or a page is about."""
+
+    sources: tuple[str, ...]
+    ids: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    tenant: str | None = None
+    types: tuple[str, ...] = ()
+    #: Empty means every event, which leaves out conflicts.
+    states: tuple[State, ...] = ()
+    since: datetime | None = None
+    until: datetime | None = None

@@ -1,0 +1,123 @@
+"""One ``Webhooks`` instance in one app: its settings, secrets and database."""
+
+import os
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import sqlalchemy as sa
+from flask import Flask, has_request_context
+
+from .channel import Channel, usable_secrets
+from .dispatch import Dispatcher
+from .errors import ConfigurationError
+from .inbox import Inbox
+from .settings import Settings
+from .store.database import Database
+from .store.dialects import own_engine
+
+
+class Runtime:
+    def __init__(
+        self, app: Flask, name: str, mounted_as: str, db: object, channels: Iterable[Channel]
+    ) -> None:
+        self.app = app
+        self.name = name
+        self._mounted_as = mounted_as
+        self.settings = Settings.read(app.config)
+        self.channels = {channel.name: _configured(channel, app) for channel in channels}
+        self._db = db
+        self._inbox: Inbox | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def inbox(self) -> Inbox:
+        # Made on first use: Flask-SQLAlchemy may be set up after the blueprint is registered.
+        if self._inbox is None:
+            with self._opening:
+                if self._inbox is None:
+                    database = Database(self._find_db(), auto_migrate=self.settings.auto_migrate)
+                    self._inbox = Inbox(Dispatcher(database, self.settings, self._event_context))
+        return self._inbox
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self.inbox.dispatcher
+
+    @property
+    def database(self) -> Database:
+        return self.inbox.dispatcher.database
+
+    def path(self, source: str, tenant: str | None = None) -> str:
+        """Where a source is served, within the app."""
+        route = f"{self._mounted_as}.{route_of(source)}"
+        return urlsplit(self.app.url_map.bind("").build(route, {"tenant": tenant})).path
+
+    def _find_db(self) -> Any:
+        if self._db is not None:
+            return self._db
+        if url := self.app.config.get("WEBHOOKS_DATABASE_URL"):
+            try:
+                return own_engine(url)
+            except (sa.exc.ArgumentError, ImportError) as error:
+                raise ConfigurationError(f"WEBHOOKS_DATABASE_URL is unusable: {error}") from None
+        if extension := self.app.extensions.get("sqlalchemy"):
+            return extension
+        os.makedirs(self.app.instance_path, exist_ok=True)
+        path = os.path.join(self.app.instance_path, "webhooks.db")
+        return own_engine(sa.URL.create("sqlite", database=path))
+
+    def _event_context(self) -> AbstractContextManager[object]:
+        if has_request_context():
+            return nullcontext()
+        self.database.commit_open_session()  # a new context would hide it from us
+        return self.app.app_context()
+
+
+def runtimes(app: Flask) -> dict[object, Runtime]:
+    """By ``Webhooks`` instance."""
+    found: dict[object, Runtime] = app.extensions.setdefault("flask-webhook-inbox", {})
+    return found
+
+
+def route_of(source: str) -> str:
+    return f"receive_{source.replace('.', ':')}"
+
+
+def setting_name(source: str, suffix: str) -> str:
+    return f"WEBHOOKS_{re.sub('[^A-Z0-9]', '_', source.upper())}_{suffix}"
+
+
+def _configured(channel: Channel, app: Flask) -> Channel:
+    """With the app's secret and URL filled in and checked."""
+    setting = setting_name(channel.name, "SECRET")
+    secret = app.config.get(setting) if channel.secret is None else channel.secret
+    advice = f"Set app.config[{setting!r}] before the blueprint is registered, or pass secret=."
+    if secret is None:
+        raise ConfigurationError(f"Source {channel.name!r} has no secret. {advice}")
+    if not callable(secret):
+        try:
+            secret = usable_secrets(channel.provider, secret)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"Source {channel.name!r}: {error}. {advice}") from None
+    elif channel.tenant:
+        raise ConfigurationError(
+            f"Source {channel.name!r} takes its tenant from the URL, because its secret is a "
+            "function, so it cannot have tenant= too."
+        )
+    # A source named "database" must not take WEBHOOKS_DATABASE_URL for its own.
+    url_setting = setting_name(channel.name, "URL")
+    url = channel.url or (url_setting != "WEBHOOKS_DATABASE_URL" and app.config.get(url_setting))
+    if url:
+        url = url.strip()
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.netloc or "?" in url:
+            raise ConfigurationError(
+                f"The url of source {channel.name!r} must be a full http(s) URL with no query: "
+                "each request's own query is appended."
+            )
+    return replace(channel, secret=secret, url=url or None)

@@ -1,0 +1,42 @@
+"""Making the request that a provider would send, for ``send`` and ``testing.deliver``."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .errors import NotAnEvent
+from .providers.base import Delivery, Provider
+from .providers.payloads import payload_digest
+
+
+def unsigned(
+    provider: Provider, payload: Any, event_id: str | None = None, event_type: str | None = None
+) -> Delivery:
+    """Bytes are kept as they are. Anything else is composed into the provider's body."""
+    if isinstance(payload, bytes):
+        stand_in = event_id or payload_digest(payload.hex())[:32]
+        return replace(provider._compose({}, stand_in, event_type), body=payload)
+    delivery = provider._compose(payload, event_id, event_type)
+    if event_id is None and not parses(provider, delivery):
+        # An ID that travels in a header: the same payload, sent again, is then a duplicate.
+        delivery = replace(
+            provider._compose(payload, payload_digest([event_type, payload])[:32], event_type),
+            body=delivery.body,
+        )
+    return delivery
+
+
+def signed(
+    provider: Provider, delivery: Delivery, secret: str, url: str, headers: Mapping[str, str]
+) -> Delivery:
+    """Signed as of now. ``headers`` are signed too, and then overrule what signing added."""
+    fresh = Delivery(delivery.body, delivery.headers, url).with_headers(headers)
+    return provider.sign(fresh, secret).with_headers(headers)
+
+
+def parses(provider: Provider, delivery: Delivery) -> bool:
+    try:
+        provider.parse(delivery)
+    except (NotAnEvent, LookupError, TypeError):
+        return False
+    return True

@@ -1,0 +1,82 @@
+"""Named locks for SQLite: single bytes of a file beside the database.
+
+The operating system frees them when their process dies. It does not tell one thread from
+another, so a set of held bytes does that.
+"""
+
+import errno
+import os
+import sys
+import threading
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set(descriptor: int, offset: int, locked: bool) -> None:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set(descriptor: int, offset: int, locked: bool) -> None:
+        mode = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
+        fcntl.lockf(descriptor, mode, 1, offset)
+
+
+class FileLocks:
+    """Closing any descriptor of a file drops the process's locks on it, so share one instance."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self._held: set[int] = set()
+        self._mutex = threading.Lock()
+
+    def acquire(self, key: str) -> bool:
+        offset = _offset(key)
+        with self._mutex:
+            if offset in self._held:
+                return False
+            if self._path:
+                if self._descriptor is None:
+                    self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+                try:
+                    _set(self._descriptor, offset, True)
+                except OSError as error:
+                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                        return False
+                    raise
+            self._held.add(offset)
+            return True
+
+    def release(self, key: str) -> None:
+        offset = _offset(key)
+        with self._mutex:
+            self._held.discard(offset)
+            if self._descriptor is not None:
+                _set(self._descriptor, offset, False)
+
+    def _forget(self) -> None:
+        self._held, self._mutex = set(), threading.Lock()
+
+
+def _offset(key: str) -> int:
+    return int(key[-10:], 16)
+
+
+_by_path: dict[str, FileLocks] = {}
+
+
+def locks_beside(database: str) -> FileLocks:
+    path = f"{os.path.realpath(database)}-webhooks.lock"
+    return _by_path.setdefault(path, FileLocks(path))
+
+
+def _forget_parents_locks() -> None:
+    for locks in _by_path.values():
+        locks._forget()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parents_locks)

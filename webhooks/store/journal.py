@@ -1,0 +1,147 @@
+"""Storing events and what becomes of them: the statements of a delivery, built once."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..errors import InProgress
+from ..records import Content, Failure, Glance, Record, State
+from . import rows
+from .dialects import Dialect
+from .link import Link
+from .tables import events, failures, pieces
+
+_KEYS_A_STATEMENT = 500
+_BYTES_A_STATEMENT = 2 * rows.PIECE_BYTES
+
+_THIS = events.c.event_key == sa.bindparam("key")
+_UNCHANGED = sa.and_(_THIS, events.c.version == sa.bindparam("expected"))
+_GLANCE = sa.select(events.c.state, events.c.digest).where(_THIS)
+_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest).where(
+    events.c.event_key.in_(sa.bindparam("keys", expanding=True))
+)
+_LOAD = sa.select(events).where(_THIS)
+_CLAIM = sa.select(events.c.version).where(_UNCHANGED).with_for_update(skip_locked=True)
+_SAVE = sa.update(events).where(_UNCHANGED)
+_FAILURES = (
+    sa.select(*(failures.c[name] for name in Failure._fields))
+    .where(failures.c.event_key == sa.bindparam("key"))
+    .order_by(failures.c.failed_at)
+)
+_ADD_FAILURE = sa.insert(failures)
+_CLEAR_FAILURE = sa.delete(failures).where(
+    failures.c.event_key == sa.bindparam("key"), failures.c.handler == sa.bindparam("name")
+)
+
+
+class Superseded(InProgress):
+    """Someone else holds the event, or has changed it since it was read."""
+
+
+@cache
+def _insert_new(dialect: type[Dialect], table: sa.Table) -> sa.Insert:
+    return dialect.insert_new(table, table.c.event_key)
+
+
+def glance(link: Link, key: str) -> Glance | None:
+    found = link.read(_GLANCE, {"key": key})
+    return Glance(State(found[0][0]), found[0][1]) if found else None
+
+
+def glances(link: Link, keys: Sequence[str]) -> dict[str, Glance]:
+    return {
+        key: Glance(State(state), digest)
+        for start in range(0, len(keys), _KEYS_A_STATEMENT)
+        for key, state, digest in link.read(
+            _GLANCES, {"keys": keys[start : start + _KEYS_A_STATEMENT]}
+        )
+    }
+
+
+def load(link: Link, key: str) -> Record | None:
+    found = link.read(_LOAD, {"key": key})
+    return rows.to_record(link, found[0]) if found else None
+
+
+def add(link: Link, record: Record, *, durable: bool = True) -> bool:
+    """Store and commit one event, unless its key is taken."""
+    packed = rows.pack(record.content) if record.content else []
+    with link.transaction(durable=durable):
+        return _add(link, record, packed)
+
+
+def add_all(link: Link, records: Sequence[Record]) -> None:
+    """Store, in one commit, those of ``records`` whose keys are free."""
+    statement = _insert_new(type(link.dialect), events)
+    waiting: list[dict[str, Any]] = []
+    size = 0
+    with link.transaction():
+        # In one order everywhere, or overlapping batches would deadlock.
+        for record in sorted(records, key=lambda each: each.key):
+            packed = rows.pack(record.content) if record.content else []
+            if waiting and (len(packed) > 1 or size > _BYTES_A_STATEMENT):
+                link.write(statement, waiting)
+                waiting, size = [], 0
+            if len(packed) > 1:
+                _add(link, record, packed)
+            else:
+                waiting.append(rows.to_row(record, packed[0] if packed else None))
+                size += sum(map(len, packed))
+        if waiting:
+            link.write(statement, waiting)
+
+
+def _add(link: Link, record: Record, packed: list[bytes]) -> bool:
+    statement = _insert_new(type(link.dialect), events)
+    row = rows.to_row(record, packed[0] if packed else None)
+    added = link.dialect.insert_one(link.connection, statement, row)
+    if added:
+        _add_later_pieces(link, record.key, packed)
+    return added
+
+
+def _add_later_pieces(link: Link, key: str, packed: list[bytes]) -> None:
+    for position, piece in enumerate(packed[1:], start=1):
+        link.write(sa.insert(pieces), {"event_key": key, "position": position, "content": piece})
+
+
+def claim(link: Link, record: Record) -> None:
+    """Begin a transaction with this, under ``link.lock``, to be sure of holding the event."""
+    expectation = {"key": record.key, "expected": record.version}
+    if link.dialect.locks_end_with_commit and not link.read(_CLAIM, expectation):
+        raise Superseded("Someone else is working on this event right now.")
+
+
+def save(link: Link, record: Record, restored: Content | None = None) -> None:
+    """Write ``record``'s progress over the version that it was read at, and no other.
+
+    In a handler's transaction this is what makes the effect unique: of two runs that began from
+    one version, only one can commit, even if a lock has failed.
+    """
+    expected = record.version
+    record.version += 1
+    values = {"key": record.key, "expected": expected, **rows.progress(record)}
+    packed = rows.pack(restored) if restored else []
+    if packed:
+        values["content"] = packed[0]
+    if not link.write(_SAVE, values):
+        raise Superseded("Someone else has changed this event meanwhile.")
+    _add_later_pieces(link, record.key, packed)
+
+
+def failures_of(link: Link, key: str) -> list[Failure]:
+    return [Failure(*row) for row in link.read(_FAILURES, {"key": key})]
+
+
+def set_failure(link: Link, key: str, failure: Failure) -> None:
+    # An UPDATE that finds no row would take a gap lock on MySQL, and two of those deadlock.
+    row = {"event_key": key, **failure._asdict()}
+    if not link.dialect.insert_one(link.connection, _insert_new(type(link.dialect), failures), row):
+        clear_failure(link, key, failure.handler)
+        link.write(_ADD_FAILURE, row)
+
+
+def clear_failure(link: Link, key: str, handler: str) -> None:
+    link.write(_CLEAR_FAILURE, {"key": key, "name": handler})

@@ -1,0 +1,97 @@
+"""Records to rows of ``webhooks_events`` and back."""
+
+import json
+import zlib
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..records import Content, Outcome, Record, State
+from .link import Link
+from .tables import events, pieces
+
+# Far below MySQL's packet limit, even after a driver has doubled it by escaping.
+PIECE_BYTES = 1024 * 1024
+
+#: Every column but the content, which listings do not read.
+SUMMARY = [
+    *(column for column in events.c if column is not events.c.content),
+    events.c.content.is_(None).label("pruned"),
+]
+
+_PIECES = (
+    sa.select(pieces.c.content)
+    .where(pieces.c.event_key == sa.bindparam("key"))
+    .order_by(pieces.c.position)
+)
+
+
+def pack(content: Content) -> list[bytes]:
+    """The stored form: zlib over the headers' JSON, a newline and the payload's JSON, in pieces."""
+    packed = zlib.compress(f"{json.dumps(content.headers)}\n{content.payload}".encode(), 1)
+    return [packed[start : start + PIECE_BYTES] for start in range(0, len(packed), PIECE_BYTES)]
+
+
+def _unpack(link: Link, key: str, packed: bytes | None) -> Content | None:
+    if packed is None:
+        return None
+    if len(packed) == PIECE_BYTES:
+        packed += b"".join(row.content for row in link.read(_PIECES, {"key": key}))
+    inflater = zlib.decompressobj()
+    headers, _, payload = inflater.decompress(packed).decode().partition("\n")
+    # It is cut short if it was pruned between the two reads.
+    return Content(payload, json.loads(headers)) if inflater.eof else None
+
+
+def progress(record: Record) -> dict[str, Any]:
+    """The columns that change."""
+    return {
+        "state": record.state.value,
+        "version": record.version,
+        "attempts": record.attempts,
+        "started_at": record.started_at,
+        "due_at": record.due_at,
+        "handlers": record.handlers,
+        "replays": record.replays,
+    }
+
+
+def to_row(record: Record, first_piece: bytes | None) -> dict[str, Any]:
+    return {
+        "event_key": record.key,
+        "source": record.source,
+        "tenant": record.tenant,
+        "event_id": record.id,
+        "type": record.type,
+        "digest": record.digest,
+        "occurred_at": record.occurred_at,
+        "received_at": record.received_at,
+        "defect": record.defect,
+        "content": first_piece,
+        **progress(record),
+    }
+
+
+def to_record(link: Link, row: sa.Row[Any]) -> Record:
+    column = row._asdict()
+    content = _unpack(link, column["event_key"], column.get("content"))
+    return Record(
+        key=column["event_key"],
+        source=column["source"],
+        tenant=column["tenant"],
+        id=column["event_id"],
+        type=column["type"],
+        digest=column["digest"],
+        occurred_at=column["occurred_at"],
+        received_at=column["received_at"],
+        state=State(column["state"]),
+        defect=column["defect"],
+        version=column["version"],
+        attempts=column["attempts"],
+        started_at=column["started_at"],
+        due_at=column["due_at"],
+        handlers={name: Outcome(outcome) for name, outcome in column["handlers"].items()},
+        replays=column["replays"],
+        content=content,
+        pruned=bool(column.get("pruned", content is None)),
+    )

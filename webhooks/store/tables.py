@@ -1,0 +1,72 @@
+"""The tables as queries see them. Their indexes and storage types are in ``migrations``."""
+
+import sqlalchemy as sa
+
+from .columns import BLOB, AnyText, Digest, Json, Moment
+
+metadata = sa.MetaData()
+
+version = sa.Table("webhooks_version", metadata, sa.Column("version_num", sa.String(32)))
+
+# One row for each event and each conflict; `records.Record` explains the columns.
+events = sa.Table(
+    "webhooks_events",
+    metadata,
+    sa.Column("seq", sa.BigInteger, primary_key=True),
+    sa.Column("event_key", Digest),
+    sa.Column("source", sa.String),
+    sa.Column("tenant", AnyText),
+    sa.Column("event_id", AnyText),
+    sa.Column("type", AnyText),
+    sa.Column("state", sa.String),
+    sa.Column("digest", Digest),
+    sa.Column("version", sa.Integer),
+    sa.Column("attempts", sa.Integer),
+    sa.Column("occurred_at", Moment),
+    sa.Column("received_at", Moment),
+    sa.Column("started_at", Moment),
+    sa.Column("due_at", Moment),
+    sa.Column("defect", AnyText),
+    sa.Column("handlers", Json),
+    sa.Column("replays", Json),
+    sa.Column("content", BLOB),
+    implicit_returning=False,
+)
+
+# What follows the first piece of a large event's content.
+pieces = sa.Table(
+    "webhooks_pieces",
+    metadata,
+    sa.Column("event_key", Digest, primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("content", BLOB),
+)
+
+failures = sa.Table(
+    "webhooks_failures",
+    metadata,
+    sa.Column("event_key", Digest, primary_key=True),
+    sa.Column("handler", AnyText, primary_key=True),
+    sa.Column("error", AnyText),
+    sa.Column("cause", AnyText),
+    sa.Column("failed_at", Moment),
+    sa.Column("traceback", AnyText),
+)
+
+keys = sa.Table(
+    "webhooks_keys",
+    metadata,
+    sa.Column("digest", Digest, primary_key=True),
+    sa.Column("kind", sa.String),
+    sa.Column("fingerprint", Digest),
+    sa.Column("expires_at", Moment),
+    sa.Column("result", BLOB),
+)
+
+# For each source, when the newest event whose ID has been pruned was received.
+horizons = sa.Table(
+    "webhooks_horizons",
+    metadata,
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("received_at", Moment),
+)

@@ -1,0 +1,97 @@
+"""For your own tests: deliver correctly signed events, and forget them between tests."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from flask import Flask
+from flask.testing import EnvironBuilder, FlaskClient
+from werkzeug.test import TestResponse
+
+from . import signer
+from .channel import Channel
+from .endpoint import public_url
+from .providers.base import Provider
+from .runtime import Runtime, runtimes
+from .store.removal import forget_everything
+
+__all__ = ["deliver", "reset"]
+
+_one_stand_in_at_a_time = threading.RLock()
+
+
+def deliver(
+    client: FlaskClient,
+    source_name: str,
+    payload: Any,
+    *,
+    id: str | None = None,
+    type: str | None = None,
+    tenant: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> TestResponse:
+    """Post a correctly signed event through Flask's test client, and return the response.
+
+    :param payload: The provider's JSON as a dict or a list. Bytes or text are sent unchanged.
+    :param id: The event ID, put where the provider puts it. Where that is a header, the default
+        comes from the payload, so the same payload again is a duplicate.
+    :param type: The event type, likewise.
+    :param tenant: For a source whose secret is a function of the tenant.
+    :param headers: Added to the request.
+    """
+    app = client.application
+    runtime = _runtime_with(app, source_name)
+    channel = runtime.channels[source_name]
+    if not callable(channel.secret):
+        tenant = None
+    with app.app_context():
+        secrets = channel.secrets(tenant)
+    if not secrets:
+        raise LookupError(f"Source {source_name!r} has no secret for tenant={tenant!r}.")
+    path = runtime.path(source_name, tenant)
+    url = public_url(channel, app.request_class(EnvironBuilder(app, path).get_environ()), tenant)
+    body = payload.encode() if isinstance(payload, str) else payload
+    with _able_to_sign(runtime, channel, secrets[0]) as (provider, secret):
+        unsigned = signer.unsigned(provider, body, id, type)
+        delivery = signer.signed(provider, unsigned, secret, url, headers or {})
+        query = urlsplit(delivery.url).query
+        return client.post(
+            f"{path}?{query}" if query else path, data=delivery.body, headers=dict(delivery.headers)
+        )
+
+
+def reset(app: Flask) -> None:
+    """Forget all of the app's events, and all keys. Your own tables are left alone."""
+    with app.app_context():
+        for runtime in runtimes(app).values():
+            with runtime.database.connect() as link:
+                forget_everything(link, list(runtime.channels))
+
+
+def _runtime_with(app: Flask, source: str) -> Runtime:
+    for runtime in runtimes(app).values():
+        if source in runtime.channels:
+            return runtime
+    known = sorted(name for runtime in runtimes(app).values() for name in runtime.channels)
+    raise LookupError(f"The app has no source named {source!r}. It has: {known}.")
+
+
+@contextmanager
+def _able_to_sign(
+    runtime: Runtime, channel: Channel, secret: str
+) -> Iterator[tuple[Provider, str]]:
+    """Where only the vendor can sign, the source trusts a throwaway key for one request."""
+    with _one_stand_in_at_a_time:
+        channel = runtime.channels[channel.name]
+        if stand_in := channel.provider._stand_in(secret):
+            provider, secret = stand_in
+            runtime.channels[channel.name] = replace(channel, provider=provider, secret=(secret,))
+            try:
+                yield stand_in
+            finally:
+                runtime.channels[channel.name] = channel
+            return
+    yield channel.provider, secret

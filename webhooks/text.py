@@ -1,0 +1,68 @@
+"""Text for people: senders' text made safe to show, wildcards, and times."""
+
+import re
+from datetime import UTC, datetime, time, timedelta
+from fnmatch import translate
+
+
+def printable(text: str) -> str:
+    """``text`` with control codes, line breaks and lone surrogates written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line) for line in text.split("\n"))
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut from the middle: IDs and tracebacks both say most at their ends."""
+    if len(text) <= limit:
+        return text
+    head = (limit - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - limit :]}"
+
+
+def wildcard(pattern: str) -> re.Pattern[str]:
+    """A regular expression for ``pattern``, in which only ``*`` is special."""
+    return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", pattern)))
+
+
+def span(length: timedelta) -> str:
+    """A length of time in its largest unit: ``3 min``, ``5 h``, ``2 days``."""
+    seconds = abs(length.total_seconds())
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= (2 * size if unit == "days" else size):
+            return f"{seconds // size:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def relative(moment: datetime) -> str:
+    age = datetime.now(UTC) - moment
+    return f"{span(age)} ago" if age >= timedelta() else f"in {span(age)}"
+
+
+def absolute(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def parse_moment(text: str, *, end_of_day: bool = False) -> datetime:
+    """``90s``, ``15m``, ``2h``, ``7d`` or ``2w`` ago, or an ISO date or time, by default in UTC."""
+    text = text.strip()
+    try:
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
+            seconds = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[ago[2]]
+            return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * seconds)
+        moment = datetime.fromisoformat(text)
+        if end_of_day and len(text) <= len("2026-01-31"):
+            moment = datetime.combine(moment, time.max)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{text!r} is not a time. Write 30m, 2h, 7d, 2026-01-31 or 2026-01-31T09:00 (UTC)."
+        ) from None
