@@ -17,7 +17,7 @@ from .providers.base import MAX_FORM_FIELDS, Answer, Delivery
 from .runtime import Runtime, setting_name
 from .store.database import DATABASE_ERRORS
 from .store.dialects import describe
-from .verification import verified_secret
+from .verification import bind_token, verified_secret
 
 _PATH_CHARACTERS = "/:@!$&'()*+,;="
 
@@ -76,6 +76,8 @@ def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str
         secret = verified_secret(provider, delivery, secrets)
         if handshake := provider._handshake(delivery, secret):
             return handshake
+        if token := provider._token(delivery):
+            bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
     except InvalidSignature as error:
         raise Refusal(401, str(error), _hint(channel, delivery)) from None
     except Unavailable as error:

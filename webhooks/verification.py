@@ -1,9 +1,14 @@
 """Deciding whether a request came from the provider."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 from .errors import InvalidSignature, NotAnEvent, Unavailable
+from .events import digest
 from .providers.base import Delivery, Provider
+from .records import now
+from .store import keys
+from .store.database import Database
 
 
 def verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:
@@ -23,3 +28,15 @@ def verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[st
             # Only its kind is told: a verifier's own message might hold the expected signature.
             causes.append(f"the signature could not be checked ({type(error).__name__})")
     raise outage or InvalidSignature("; ".join(dict.fromkeys(causes)))
+
+
+def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:
+    """Tie a signed token to the first content that it came with, whichever source that was at."""
+    key, entry = digest("token", token), keys.Entry(digest(content), None, now() + keep)
+    with database.connect() as link:
+        first = keys.find(link, key)
+        if first is None:
+            with link.transaction():
+                first = keys.claim(link, key, "token", entry)
+    if first and first.fingerprint != entry.fingerprint:
+        raise InvalidSignature("this signature was first used for other content")

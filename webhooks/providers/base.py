@@ -138,6 +138,13 @@ class Provider(ABC):
         """Answer a handshake that ``secret`` has just verified."""
         return None
 
+    def _token(self, delivery: Delivery) -> tuple[str, str] | None:
+        """Where the signature does not protect the event: a signed token, and the event's digest.
+
+        A token that comes back with another digest is refused.
+        """
+        return None
+
     def _answer(self, usual: Answer) -> Answer:
         """Change the status or body where this sender needs another."""
         return usual

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -56,12 +57,11 @@ class Dialect(ABC):
 
     @staticmethod
     @abstractmethod
-    def insert_new(table: sa.Table, unique: sa.Column[Any]) -> sa.Insert:
+    def insert_new(table: sa.Table) -> sa.Insert:
         """An INSERT that passes over rows whose key is taken, and hides no other error."""
 
-    def insert_one(self, connection: sa.Connection, statement: sa.Insert, row: Any) -> bool:
-        """Run an ``insert_new`` statement, and say whether the row was new."""
-        return connection.execute(statement, row).rowcount == 1
+    def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
+        return connection.execute(self.insert_new(table), row).rowcount == 1
 
     def lock_schema(self, connection: sa.Connection) -> AbstractContextManager[None]:
         """Inside a transaction: wait until no one else is migrating."""
@@ -99,7 +99,8 @@ class PostgreSQL(Dialect):
         return bool(connection.scalar(self._TRY_LOCK, {"number": int(key[-15:], 16)}))
 
     @staticmethod
-    def insert_new(table: sa.Table, unique: sa.Column[Any]) -> sa.Insert:
+    @cache
+    def insert_new(table: sa.Table) -> sa.Insert:
         statement = postgresql.insert(table).on_conflict_do_nothing()
         return statement.execution_options(preserve_rowcount=True)
 
@@ -133,14 +134,16 @@ class MySQL(Dialect):
                 connection.invalidate()  # closing frees it; the pool would keep it held
 
     @staticmethod
-    def insert_new(table: sa.Table, unique: sa.Column[Any]) -> sa.Insert:
+    @cache
+    def insert_new(table: sa.Table) -> sa.Insert:
         # INSERT IGNORE would also truncate values in silence.
-        return mysql.insert(table).on_duplicate_key_update({unique.name: unique})
+        column = table.c[1]
+        return mysql.insert(table).on_duplicate_key_update({column.name: column})
 
-    def insert_one(self, connection: sa.Connection, statement: sa.Insert, row: Any) -> bool:
+    def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
         # The row count of ON DUPLICATE KEY UPDATE is 1 either way.
         try:
-            connection.execute(sa.insert(statement.table), row)
+            connection.execute(sa.insert(table), row)
         except sa.exc.IntegrityError as error:
             if f"{self._DUPLICATE_ENTRY}" not in str(error.orig):
                 raise
@@ -188,7 +191,8 @@ class SQLite(Dialect):
             self._locks.release(key)
 
     @staticmethod
-    def insert_new(table: sa.Table, unique: sa.Column[Any]) -> sa.Insert:
+    @cache
+    def insert_new(table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
 
 

@@ -1,7 +1,6 @@
 """Storing events and what becomes of them: the statements of a delivery, built once."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,7 +8,6 @@ import sqlalchemy as sa
 from ..errors import InProgress
 from ..records import Content, Failure, Glance, Record, State
 from . import rows
-from .dialects import Dialect
 from .link import Link
 from .tables import events, failures, pieces
 
@@ -38,11 +36,6 @@ _CLEAR_FAILURE = sa.delete(failures).where(
 
 class Superseded(InProgress):
     """Someone else holds the event, or has changed it since it was read."""
-
-
-@cache
-def _insert_new(dialect: type[Dialect], table: sa.Table) -> sa.Insert:
-    return dialect.insert_new(table, table.c.event_key)
 
 
 def glance(link: Link, key: str) -> Glance | None:
@@ -74,7 +67,6 @@ def add(link: Link, record: Record, *, durable: bool = True) -> bool:
 
 def add_all(link: Link, records: Sequence[Record]) -> None:
     """Store, in one commit, those of ``records`` whose keys are free."""
-    statement = _insert_new(type(link.dialect), events)
     waiting: list[dict[str, Any]] = []
     size = 0
     with link.transaction():
@@ -82,7 +74,7 @@ def add_all(link: Link, records: Sequence[Record]) -> None:
         for record in sorted(records, key=lambda each: each.key):
             packed = rows.pack(record.content) if record.content else []
             if waiting and (len(packed) > 1 or size > _BYTES_A_STATEMENT):
-                link.write(statement, waiting)
+                link.add_all_new(events, waiting)
                 waiting, size = [], 0
             if len(packed) > 1:
                 _add(link, record, packed)
@@ -90,13 +82,12 @@ def add_all(link: Link, records: Sequence[Record]) -> None:
                 waiting.append(rows.to_row(record, packed[0] if packed else None))
                 size += sum(map(len, packed))
         if waiting:
-            link.write(statement, waiting)
+            link.add_all_new(events, waiting)
 
 
 def _add(link: Link, record: Record, packed: list[bytes]) -> bool:
-    statement = _insert_new(type(link.dialect), events)
     row = rows.to_row(record, packed[0] if packed else None)
-    added = link.dialect.insert_one(link.connection, statement, row)
+    added = link.add_new(events, row)
     if added:
         _add_later_pieces(link, record.key, packed)
     return added
@@ -138,7 +129,7 @@ def failures_of(link: Link, key: str) -> list[Failure]:
 def set_failure(link: Link, key: str, failure: Failure) -> None:
     # An UPDATE that finds no row would take a gap lock on MySQL, and two of those deadlock.
     row = {"event_key": key, **failure._asdict()}
-    if not link.dialect.insert_one(link.connection, _insert_new(type(link.dialect), failures), row):
+    if not link.add_new(failures, row):
         clear_failure(link, key, failure.handler)
         link.write(_ADD_FAILURE, row)
 

@@ -31,6 +31,13 @@ class Link:
         """Inside a transaction. Returns the number of rows matched."""
         return self.connection.execute(statement, parameters).rowcount
 
+    def add_new(self, table: sa.Table, row: dict[str, Any]) -> bool:
+        """Insert ``row`` unless its key is taken, and say whether it was new."""
+        return self.dialect.insert_one(self.connection, table, row)
+
+    def add_all_new(self, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+        self.connection.execute(self.dialect.insert_new(table), rows)
+
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
         """Commit the block or none of it.

@@ -1,0 +1,48 @@
+"""Keys under a unique constraint, each with a fingerprint, a result and an expiry."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from ..records import now
+from .link import Link
+from .tables import keys
+
+_THIS = keys.c.digest == sa.bindparam("key")
+_READ = sa.select(keys.c.fingerprint, keys.c.result, keys.c.expires_at).where(_THIS)
+_READ_LATEST = _READ.with_for_update(read=True)
+_UPDATE = sa.update(keys).where(_THIS)
+
+
+class Entry(NamedTuple):
+    fingerprint: str | None
+    result: bytes | None
+    expires_at: datetime
+
+
+def find(link: Link, key: str) -> Entry | None:
+    """An expired key counts as unseen. Inside a transaction, a new one may be missed."""
+    found = [Entry(*row) for row in link.read(_READ, {"key": key})]
+    return found[0] if found and found[0].expires_at > now() else None
+
+
+def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
+    """Store ``entry`` in this transaction, or return the live one that holds the key.
+
+    It inserts first and then reads with a lock: a plain read would come from a snapshot that may
+    be older than the other's commit, and locking a missing row deadlocks on MySQL.
+    """
+    if link.add_new(keys, {"digest": key, "kind": kind, **entry._asdict()}):
+        return None
+    found = [Entry(*row) for row in link.read(_READ_LATEST, {"key": key})]
+    if not found:  # pruned this instant
+        return claim(link, key, kind, entry)
+    if found[0].expires_at > now():
+        return found[0]
+    replace(link, key, entry)
+    return None
+
+
+def replace(link: Link, key: str, entry: Entry) -> None:
+    link.write(_UPDATE, {"key": key, **entry._asdict()})
