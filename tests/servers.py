@@ -34,12 +34,12 @@ def process(*arguments, env=None, **options):
 
 
 @contextmanager
-def gunicorn(app, env, workers=3, threads=8, ready="/ready"):
+def gunicorn(app, env, workers=3, threads=8, ready="/ready", **more):
     """Yields the server's URL once it answers."""
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         options = ["--preload", "--workers", workers, "--threads", threads, "--graceful-timeout", 1]
         options += ["--bind", f"fd://{listener.fileno()}", app]
-        with process("gunicorn", *options, env=env, pass_fds=[listener.fileno()]):
+        with process("gunicorn", *options, env=env, pass_fds=[listener.fileno()], **more):
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             requests.get(url + ready, timeout=60)
             yield url

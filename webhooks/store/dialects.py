@@ -18,6 +18,7 @@ from .file_locks import FileLocks, locks_beside
 
 _SCHEMA_LOCK = digest("schema")
 _SCHEMA_WAIT = 60
+_SYNCHRONOUS_NORMAL = 1
 
 
 def driver(connection: sa.Connection) -> Any:
@@ -63,6 +64,14 @@ class Dialect(ABC):
     def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
         return connection.execute(self.insert_new(table), row).rowcount == 1
 
+    def insert_and_commit(
+        self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool
+    ) -> bool:
+        """``insert_one`` as a transaction of its own, in as few round trips as can be."""
+        added = self.insert_one(connection, table, row)
+        connection.commit()
+        return added
+
     def lock_schema(self, connection: sa.Connection) -> AbstractContextManager[None]:
         """Inside a transaction: wait until no one else is migrating."""
         return nullcontext()
@@ -101,8 +110,20 @@ class PostgreSQL(Dialect):
     @staticmethod
     @cache
     def insert_new(table: sa.Table) -> sa.Insert:
-        statement = postgresql.insert(table).on_conflict_do_nothing()
+        statement = postgresql.insert(table).on_conflict_do_nothing().inline()
         return statement.execution_options(preserve_rowcount=True)
+
+    @classmethod
+    @cache
+    def _insert_without_flush(cls, table: sa.Table) -> sa.Executable:
+        relax = sa.literal_column("set_config('synchronous_commit', 'off', true)", sa.String)
+        return cls.insert_new(table).returning(relax)
+
+    def insert_and_commit(
+        self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool
+    ) -> bool:
+        statement = self.insert_new(table) if durable else self._insert_without_flush(table)
+        return connection.execute(statement, row).rowcount == 1
 
     @contextmanager
     def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
@@ -175,10 +196,46 @@ class SQLite(Dialect):
             yield connection
 
     def begin(self, connection: sa.Connection, *, durable: bool) -> None:
+        self._prepare_to_write(connection, durable)
         # A deferred transaction that reads and then writes fails at once if another has written.
-        if driver(connection).in_transaction:
-            connection.exec_driver_sql("ROLLBACK")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def end(self, connection: sa.Connection) -> None:
+        if level := connection.info.pop("webhooks.relaxed_from", None):
+            driver(connection).execute(f"PRAGMA synchronous = {level}")
+
+    def insert_and_commit(
+        self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool
+    ) -> bool:
+        # In autocommit the write lock is taken and freed without Python running in between.
+        if not connection.in_transaction():
+            connection.begin()
+        raw = driver(connection)
+        self._prepare_to_write(connection, durable)
+        usual, raw.isolation_level = raw.isolation_level, None
+        try:
+            return self.insert_one(connection, table, row)
+        finally:
+            if not connection.invalidated:
+                raw.isolation_level = usual
+                self.end(connection)
+
+    def _prepare_to_write(self, connection: sa.Connection, durable: bool) -> None:
+        raw, info = driver(connection), connection.info
+        if raw.in_transaction:  # some engines are set up to issue a plain BEGIN
+            connection.exec_driver_sql("ROLLBACK")
+        if durable:
+            return
+        if "webhooks.wal_level" not in info:
+            mode, level = (
+                connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+                for name in ("journal_mode", "synchronous")
+            )
+            info["webhooks.wal_level"] = level if mode == "wal" else 0
+        # Only in WAL mode can a flush be left to the next commit at no risk to the file.
+        if info["webhooks.wal_level"] > _SYNCHRONOUS_NORMAL:
+            info["webhooks.relaxed_from"] = info["webhooks.wal_level"]
+            raw.execute(f"PRAGMA synchronous = {_SYNCHRONOUS_NORMAL}")
 
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
         if self._locks is None:

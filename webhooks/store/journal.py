@@ -61,6 +61,9 @@ def load(link: Link, key: str) -> Record | None:
 def add(link: Link, record: Record, *, durable: bool = True) -> bool:
     """Store and commit one event, unless its key is taken."""
     packed = rows.pack(record.content) if record.content else []
+    if len(packed) == 1:
+        row = rows.to_row(record, packed[0])
+        return link.dialect.insert_and_commit(link.connection, events, row, durable=durable)
     with link.transaction(durable=durable):
         return _add(link, record, packed)
 
