@@ -1,0 +1,27 @@
+"""https://docs.cloud.coinbase.com/commerce/docs/using-webhooks"""
+
+from typing import Any
+
+from .base import Delivery
+from .body_hmac import BodySigned
+from .envelope import Envelope
+from .payloads import dig
+
+
+class CoinbaseCommerce(BodySigned, Envelope):
+    """``secret`` is the webhook subscription's shared secret."""
+
+    _header = "X-CC-Webhook-Signature"
+    _id_path = "event.id"
+    _type_path = "event.type"
+    _time_path = "event.created_at"
+    _data_paths = ("event.data",)
+
+    def content(self, payload: Any) -> Any:
+        # All that surrounds the event describes one attempt to deliver it.
+        return dig(payload, "event")
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if isinstance(payload, dict) and "event" not in payload:  # as the API lists it
+            payload = {"event": payload}
+        return super()._compose(payload, event_id, event_type)

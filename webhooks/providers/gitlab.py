@@ -1,0 +1,74 @@
+"""https://docs.gitlab.com/user/project/integrations/webhooks/"""
+
+import hmac
+from dataclasses import replace
+from typing import Any
+
+from ..errors import NotAnEvent
+from .base import MIB, Delivery, ParsedEvent, Provider, json_delivery
+from .payloads import as_object, overlay, payload_digest, resource, text_at
+from .signing import Timed
+from .standard_webhooks import StandardWebhooks
+
+_TOKEN = "X-Gitlab-Token"
+_SIGNING = "whsec_"
+_REDACTED = "[REDACTED]"
+
+
+class GitLab(Timed, Provider):
+    """``secret`` is the webhook's ``whsec_`` signing token, or else its classic secret token."""
+
+    on_conflict = "acknowledge"  # four errors in a row pause the webhook
+    max_body_bytes = 25 * MIB
+    _secret_headers = (_TOKEN,)
+
+    def __init__(self, *, tolerance: float | None = None) -> None:
+        super().__init__(tolerance=tolerance)
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        # The secret picks the scheme. Were it the headers, a sender could pick the weaker one.
+        if not secret.startswith(_SIGNING):
+            return hmac.compare_digest(delivery.header(_TOKEN).encode("latin-1"), secret.encode())
+        # Without this, a signature under the svix- names would vouch for any webhook-id.
+        own = {name: it for name, it in delivery.headers.items() if name.startswith("Webhook-")}
+        return self._standard().verify(replace(delivery, headers=own), secret)
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload, headers = as_object(delivery.json), delivery.headers
+        event_id = headers.get("webhook-id") or headers.get("Idempotency-Key")
+        # GitLab before 17.4 sends no ID. A body with none of its headers has merely lost one.
+        if not event_id and "X-Gitlab-Event" not in headers:
+            raise NotAnEvent("the webhook-id and Idempotency-Key headers are missing")
+        event_type = text_at(payload, "object_kind") or text_at(payload, "event_name")
+        return [ParsedEvent(event_id or payload_digest(payload), event_type, payload)]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "object_attributes")
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        if secret.startswith(_SIGNING):
+            return self._standard().sign(delivery, secret)
+        return delivery.with_headers({_TOKEN: secret.encode().decode("latin-1")})
+
+    def _standard(self) -> StandardWebhooks:
+        return StandardWebhooks(tolerance=self.tolerance)
+
+    def _check_secret(self, secret: str) -> None:
+        if secret.startswith(_SIGNING):
+            self._standard()._check_secret(secret)
+
+    def _same_content(self, first: Any, second: Any) -> bool:
+        # A resend is rebuilt from GitLab's log, which redacts e-mail addresses.
+        if type(first) is not type(second):
+            return False
+        if isinstance(first, dict):
+            return first.keys() == second.keys() and all(
+                self._same_content(value, second[name]) for name, value in first.items()
+            )
+        if isinstance(first, list):
+            return len(first) == len(second) and all(map(self._same_content, first, second))
+        return bool(first == second or (_REDACTED in (first, second) and "@" in first + second))
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        body = overlay(payload, {"object_kind": event_type})
+        return json_delivery(body, {"webhook-id": event_id, "Idempotency-Key": event_id})

@@ -1,0 +1,76 @@
+"""https://linear.app/developers/webhooks"""
+
+from dataclasses import replace
+from typing import Any
+
+from ..errors import NotAnEvent
+from .base import Delivery, ParsedEvent, json_delivery
+from .body_hmac import BodySigned
+from .payloads import (
+    as_object,
+    as_text,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    resource,
+    text_at,
+    without,
+)
+from .signing import Timed
+
+_SENT_AT = "webhookTimestamp"
+
+
+class Linear(Timed, BodySigned):
+    """``secret`` is the webhook's signing secret."""
+
+    on_conflict = "acknowledge"  # lasting errors disable the webhook
+    _header = "Linear-Signature"
+
+    def __init__(self, *, tolerance: float | None = 60) -> None:
+        super().__init__(tolerance=tolerance)
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        # The signature comes first, so that a stranger's body is never parsed.
+        if not super().verify(delivery, secret):
+            return False
+        if (sent_at := _sent_at(delivery)) is not None:
+            self._check_time(as_text(sent_at), delivery, per_second=1000)
+        return True
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = as_object(delivery.json)
+        name, action = required(payload, "type"), text_at(payload, "action")
+        event_type = f"{name}.{action}" if action else name
+        # Linear-Delivery is unsigned, so a captured request could return under any ID.
+        event_id = payload_digest(self.content(payload))
+        return [ParsedEvent(event_id, event_type, payload, moment(payload.get("createdAt")))]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "data")
+
+    def content(self, payload: Any) -> Any:
+        return without(payload, _SENT_AT)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        if _sent_at(delivery) is not None:
+            stamped = overlay(delivery.json, {_SENT_AT: int(delivery.now * 1000)})
+            delivery = replace(delivery, body=json_delivery(stamped).body)
+        return super().sign(delivery, secret)
+
+    def _aliases(self, event_type: str) -> tuple[str, ...]:
+        return event_type, event_type.partition(".")[0]
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        name, _, action = (event_type or "").partition(".")
+        body = overlay(payload, {"type": name or None, "action": action or None})
+        return json_delivery(body, {"Linear-Delivery": event_id})
+
+
+def _sent_at(delivery: Delivery) -> Any:
+    try:
+        return dig(delivery.json, _SENT_AT)
+    except NotAnEvent:
+        return None

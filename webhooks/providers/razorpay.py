@@ -1,0 +1,34 @@
+"""https://github.com/razorpay/markdown-docs, in webhooks/validate-test.md"""
+
+from typing import Any
+
+from .base import Delivery, ParsedEvent, json_delivery
+from .body_hmac import BodySigned
+from .payloads import as_object, as_text, dig, moment, overlay, payload_digest, required, text_at
+
+
+class Razorpay(BodySigned):
+    """``secret`` is the webhook's secret, not the API key's."""
+
+    on_conflict = "acknowledge"  # a day of errors disables the webhook
+    _header = "X-Razorpay-Signature"
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = as_object(delivery.json)
+        event_type, occurred_at = required(payload, "event"), moment(payload.get("created_at"))
+        # X-Razorpay-Event-Id is unsigned, so a captured request could return under any ID.
+        return [ParsedEvent(payload_digest(payload), event_type, payload, occurred_at)]
+
+    def data(self, payload: Any) -> Any:
+        entities, listed = dig(payload, "payload"), dig(payload, "contains")
+        if not isinstance(entities, dict):
+            return payload
+        # `order.paid` and `payment.dispute.won` both hold a payment too, and may list it first.
+        subject = text_at(payload, "event").rpartition(".")[0]
+        names = [subject, *reversed(subject.split(".")), *(listed if type(listed) is list else ())]
+        found = (dig(entities.get(as_text(name)), "entity") for name in names)
+        return next((entity for entity in found if isinstance(entity, dict)), payload)
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        body = overlay(payload, {"event": event_type})
+        return json_delivery(body, {"X-Razorpay-Event-Id": event_id})

@@ -1,0 +1,60 @@
+"""https://docs.slack.dev/apis/events-api/"""
+
+import json
+from typing import Any
+
+from ..errors import NotAnEvent
+from .base import Answer, Delivery, ParsedEvent, json_delivery
+from .payloads import (
+    as_object,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    resource,
+    text_at,
+    without,
+)
+from .v0_hmac import V0Signed
+
+_CALLBACK = "event_callback"
+_HANDSHAKE = "url_verification"
+
+
+class Slack(V0Signed):
+    """The Events API. ``secret`` is the app's signing secret."""
+
+    on_conflict = "acknowledge"  # an hour of errors suspends delivery
+    _header = "X-Slack-Signature"
+    _time_header = "X-Slack-Request-Timestamp"
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        # `token` is the app's older credential, so it is not stored.
+        payload = without(as_object(delivery.json), "token")
+        kind = required(payload, "type")
+        if kind == _HANDSHAKE:
+            raise NotAnEvent(f"{_HANDSHAKE} is a handshake")
+        event_type = required(payload, "event.type") if kind == _CALLBACK else kind
+        # Notices such as app_rate_limited have no ID.
+        event_id = text_at(payload, "event_id") or payload_digest(payload)
+        return [ParsedEvent(event_id, event_type, payload, moment(payload.get("event_time")))]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "event")
+
+    def content(self, payload: Any) -> Any:
+        # The wrapper names one of the installations that can see the event, and a retry another.
+        return self.data(payload)
+
+    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+        if dig(delivery.json, "type") != _HANDSHAKE:
+            return None
+        return Answer(body=json.dumps({"challenge": required(delivery.json, "challenge")}).encode())
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if dig(payload, "type") in (None, _CALLBACK):
+            given = {"type": _CALLBACK, "event.type": event_type}
+        else:
+            given = {"type": event_type}
+        return json_delivery(overlay(payload, {**given, "event_id": event_id}))

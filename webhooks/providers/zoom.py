@@ -1,0 +1,46 @@
+"""https://developers.zoom.us/blog/webhook-delays.md"""
+
+import json
+from typing import Any
+
+from ..errors import NotAnEvent
+from .base import Answer, Delivery, ParsedEvent, json_delivery
+from .payloads import as_object, dig, moment, overlay, payload_digest, required, resource
+from .signing import mac
+from .v0_hmac import V0Signed
+
+_HANDSHAKE = "endpoint.url_validation"
+
+
+class Zoom(V0Signed):
+    """``secret`` is the app's secret token."""
+
+    _header = "x-zm-signature"
+    _time_header = "x-zm-request-timestamp"
+
+    def __init__(self, *, tolerance: float | None = None) -> None:
+        super().__init__(tolerance=tolerance)
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = as_object(delivery.json)
+        event_type = required(payload, "event")
+        if event_type == _HANDSHAKE:
+            raise NotAnEvent(f"{_HANDSHAKE} is a handshake")
+        occurred_at = moment(payload.get("event_ts"), per_second=1000)
+        return [ParsedEvent(payload_digest(payload), event_type, payload, occurred_at)]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "payload.object", "payload")
+
+    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+        # Never before verification: the answer signs the caller's text with the events' key.
+        if dig(delivery.json, "event") != _HANDSHAKE:
+            return None
+        token = required(delivery.json, "payload.plainToken")
+        if not token.isprintable():
+            raise NotAnEvent("the plainToken is not printable text")
+        proof = {"plainToken": token, "encryptedToken": mac(secret, token.encode()).hex()}
+        return Answer(body=json.dumps(proof).encode())
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        return json_delivery(overlay(payload, {"event": event_type}))
