@@ -1,0 +1,132 @@
+"""https://docs.adyen.com/development-resources/webhooks/handle-webhook-events"""
+
+from dataclasses import replace
+from typing import Any
+
+from ..errors import InvalidSignature, NotAnEvent
+from .base import Answer, Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .batches import each_of
+from .payloads import dig, moment, overlay, required, text_at
+from .signing import decode, encode, mac, matches
+
+_ITEMS = "notificationItems"
+_ITEM = "NotificationRequestItem"
+_SIGNATURE = "additionalData.hmacSignature"
+_SIGNED = (
+    "pspReference",
+    "originalReference",
+    "merchantAccountCode",
+    "merchantReference",
+    "amount.value",
+    "amount.currency",
+    "eventCode",
+    "success",
+)
+# A payment can fail and then succeed under one reference.
+_IDENTITY = ("merchantAccountCode", "eventCode", "pspReference", "success")
+
+
+class AdyenBase(Provider):
+    """The key and the answer that all of Adyen's webhooks share."""
+
+    # After an error, Adyen holds back the endpoint's later events.
+    on_conflict = "acknowledge"
+
+    def _key(self, secret: str) -> bytes:
+        return decode(secret, "hex")
+
+    def _check_secret(self, secret: str) -> None:
+        try:
+            if self._key(secret):
+                return
+        except ValueError:
+            pass
+        raise ValueError("an Adyen HMAC key is an even number of hexadecimal digits")
+
+    def _answer(self, usual: Answer) -> Answer:
+        # 422 is a conflict under on_conflict="reject". It is stored, and no retry would cure it.
+        if usual.status in (200, 422):
+            return replace(usual, status=200, body=b"[accepted]", content_type="text/plain")
+        return usual
+
+
+class Adyen(AdyenBase):
+    """Standard webhooks in JSON. ``secret`` is the webhook's HMAC key."""
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        if not (elements := _elements(delivery)):
+            raise InvalidSignature(f"the body is not JSON with a list of {_ITEMS}")
+        key = self._key(secret)
+        return all(_is_signed(dig(element, _ITEM), key) for element in elements)
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
+        return each_of(dig(delivery.json, _ITEMS), _event)
+
+    def content(self, payload: Any) -> Any:
+        return _signed_fields(payload)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        if not (elements := _elements(delivery)):
+            return delivery
+        key, path = self._key(secret), f"{_ITEM}.{_SIGNATURE}"
+        signed = [
+            overlay(element, {path: encode(_mac(dig(element, _ITEM), key), "base64")})
+            for element in elements
+        ]
+        return replace(delivery, body=json_delivery({**delivery.json, _ITEMS: signed}).body)
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if not (isinstance(payload, dict) and _ITEMS in payload):
+            payload = {_ITEMS: [payload if dig(payload, _ITEM) else {_ITEM: payload}]}
+        if isinstance(elements := payload[_ITEMS], list) and elements:
+            given = {f"{_ITEM}.{name}": it for name, it in _given(event_id, event_type).items()}
+            payload = {**payload, _ITEMS: [overlay(elements[0], given), *elements[1:]]}
+        return json_delivery(payload)
+
+
+def _elements(delivery: Delivery) -> list[Any]:
+    try:
+        elements = dig(delivery.json, _ITEMS)
+    except NotAnEvent:
+        return []
+    return elements if isinstance(elements, list) else []
+
+
+def _is_signed(item: Any, key: bytes) -> bool:
+    if not (signature := text_at(item, _SIGNATURE)):
+        raise InvalidSignature(f"an item has no {_SIGNATURE}")
+    for path in _SIGNED:
+        # Any other value would pass for an empty field, and reach a handler unsigned.
+        if type(dig(item, path)) not in (str, int, type(None)):
+            raise InvalidSignature(f"an item's {path} is neither text nor a whole number")
+    return matches(_mac(item, key), [signature], "base64")
+
+
+def _signed_fields(item: Any) -> list[str]:
+    return [text_at(item, path) for path in _SIGNED]
+
+
+def _mac(item: Any, key: bytes) -> bytes:
+    return mac(key, ":".join(_signed_fields(item)).encode(errors="surrogatepass"))
+
+
+def _event(element: Any) -> ParsedEvent:
+    item = dig(element, _ITEM)
+    event_type = required(item, "eventCode")
+    required(item, "pspReference")
+    for path in _SIGNED:
+        # Colons are signed unescaped. If two fields could hold them, a captured item could be
+        # split at other places, and run again under a new ID with the same signature.
+        if path != "merchantReference" and ":" in text_at(item, path):
+            raise NotAnEvent(f"a colon in {path!r} makes the signed fields ambiguous")
+    event_id = ":".join(text_at(item, path) for path in _IDENTITY)
+    return ParsedEvent(event_id, event_type, item, moment(item.get("eventDate")))
+
+
+def _given(event_id: str | None, event_type: str | None) -> dict[str, str | None]:
+    """An ID is either a whole ``event.id`` or just the PSP reference."""
+    parts = (event_id or "").split(":")
+    if len(parts) != len(_IDENTITY):
+        return {"pspReference": event_id, "eventCode": event_type}
+    fields = dict(zip(_IDENTITY, parts, strict=True))
+    return {**fields, "eventCode": event_type or fields["eventCode"]}

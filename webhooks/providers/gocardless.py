@@ -1,0 +1,40 @@
+"""https://docs.gocardless.com/docs/api-reference/webhooks"""
+
+from typing import Any
+
+from .base import Defect, Delivery, ParsedEvent, json_delivery
+from .batches import each_of
+from .body_hmac import BodySigned
+from .payloads import as_object, dig, moment, overlay, required, resource, without
+
+
+class GoCardless(BodySigned):
+    """Batches of events. ``secret`` is the webhook endpoint's secret."""
+
+    on_conflict = "acknowledge"
+    _header = "Webhook-Signature"
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
+        return each_of(dig(delivery.json, "events"), _event)
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "links")
+
+    def content(self, payload: Any) -> Any:
+        # It belongs to the resource, which can be edited between two deliveries.
+        return without(payload, "resource_metadata")
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if not (isinstance(payload, dict) and "events" in payload):
+            payload = {"events": [payload]}
+        if isinstance(events := payload["events"], list) and events:
+            kind, _, action = (event_type or "").partition(".")
+            given = {"id": event_id, "resource_type": kind or None, "action": action or None}
+            payload = {**payload, "events": [overlay(events[0], given), *events[1:]]}
+        return json_delivery(payload)
+
+
+def _event(element: Any) -> ParsedEvent:
+    event_id = required(as_object(element), "id")
+    event_type = f"{required(element, 'resource_type')}.{required(element, 'action')}"
+    return ParsedEvent(event_id, event_type, element, moment(element.get("created_at")))

@@ -1,0 +1,21 @@
+"""https://developer.squareup.com/docs/webhooks/troubleshooting"""
+
+from .base import Delivery
+from .body_hmac import BodySigned
+from .envelope import Envelope
+from .signing import mac
+
+
+class Square(BodySigned, Envelope):
+    """Signs the notification URL and the body. ``secret`` is the subscription's signature key."""
+
+    # Square disables a subscription that keeps failing.
+    on_conflict = "acknowledge"
+    _signs_url = True
+    _header = "X-Square-HmacSha256-Signature"
+    _encoding = "base64"
+    _id_path = "event_id"
+    _time_path = "created_at"
+
+    def _mac(self, delivery: Delivery, secret: str) -> bytes:
+        return mac(secret, delivery.url.encode() + delivery.body)
