@@ -1,0 +1,59 @@
+"""https://developer.paypal.com/api/rest/webhooks/rest"""
+
+import hashlib
+import uuid
+import zlib
+from datetime import UTC, datetime
+
+from cryptography.hazmat.primitives.hashes import SHA256
+
+from .base import Delivery
+from .certificates import CertificateSigned
+from .envelope import Envelope
+
+_ID = "PayPal-Transmission-Id"
+_TIME = "PayPal-Transmission-Time"
+_SIGNATURE = "PayPal-Transmission-Sig"
+_CERTIFICATE = "PayPal-Cert-Url"
+_HOSTS = (
+    "api.paypal.com",
+    "api-m.paypal.com",
+    "api.sandbox.paypal.com",
+    "api-m.sandbox.paypal.com",
+)
+
+
+class PayPal(CertificateSigned, Envelope):
+    """REST webhooks, live or sandbox. ``secret`` is the webhook's ID."""
+
+    _type_path = "event_type"
+    _time_path = "create_time"
+    _data_paths = ("resource",)
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        signature, url = delivery.header(_SIGNATURE), delivery.header(_CERTIFICATE)
+        self._check_iso_time(delivery.header(_TIME), delivery)
+        # PayPal-Auth-Algo is unsigned, so it does not get to choose a weaker hash.
+        message = _message(delivery, secret)
+        return self._signed_by(url, _HOSTS, message, signature, SHA256(), delivery.now)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        delivery = delivery.with_headers(
+            {
+                _ID: delivery.headers.get(_ID) or str(uuid.uuid4()),
+                _TIME: f"{datetime.fromtimestamp(delivery.now, UTC):%Y-%m-%dT%H:%M:%SZ}",
+                _CERTIFICATE: "https://api.sandbox.paypal.com/v1/notifications/certs/stand-in",
+                "PayPal-Auth-Algo": "SHA256withRSA",
+            }
+        )
+        signature = self._signature(_message(delivery, secret), SHA256())
+        return delivery.with_headers({_SIGNATURE: signature})
+
+    def _token(self, delivery: Delivery) -> tuple[str, str]:
+        # Anyone can make a second body with the CRC32 that was signed.
+        return f"paypal:{delivery.header(_ID)}", hashlib.sha256(delivery.body).hexdigest()
+
+
+def _message(delivery: Delivery, webhook_id: str) -> bytes:
+    checksum = zlib.crc32(delivery.body)
+    return f"{delivery.header(_ID)}|{delivery.header(_TIME)}|{webhook_id}|{checksum}".encode()

@@ -1,0 +1,72 @@
+"""https://github.com/sendgrid/docs, under content/docs/for-developers/tracking-events/"""
+
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature as Mismatch
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
+
+from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .batches import each_of
+from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
+from .signing import decode, decoded, encode
+from .vendor_signed import VendorSigned
+
+_SIGNATURE = "X-Twilio-Email-Event-Webhook-Signature"
+_TIME = "X-Twilio-Email-Event-Webhook-Timestamp"
+
+
+class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
+    """The signed Event Webhook. ``secret`` is its verification key, in base64."""
+
+    on_conflict = "acknowledge"
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        offered, stamp = decoded([delivery.header(_SIGNATURE)], "base64"), delivery.header(_TIME)
+        self._check_time(stamp, delivery)
+        if not offered:
+            return False
+        try:
+            _key(secret).verify(offered[0], stamp.encode() + delivery.body, ec.ECDSA(SHA256()))
+        except Mismatch:
+            return False
+        return True
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
+        return each_of(delivery.json, _event)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        stamp = str(int(delivery.now))
+        signature = self._signing_key().sign(stamp.encode() + delivery.body, ec.ECDSA(SHA256()))
+        return delivery.with_headers({_TIME: stamp, _SIGNATURE: encode(signature, "base64")})
+
+    def _check_secret(self, secret: str) -> None:
+        _key(secret)
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        batch = payload if isinstance(payload, list) else [payload]
+        given = {"sg_event_id": event_id, "event": event_type}
+        return json_delivery([overlay(first, given) for first in batch[:1]] + batch[1:])
+
+    def _stand_in(self, secret: str) -> tuple[Provider, str]:
+        key = ec.generate_private_key(ec.SECP256R1())
+        public_key = key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        return self._twin(key), encode(public_key, "base64")
+
+
+def _event(element: Any) -> ParsedEvent:
+    event_type = required(as_object(element), "event")
+    event_id = text_at(element, "sg_event_id") or payload_digest(element)
+    return ParsedEvent(event_id, event_type, element, moment(dig(element, "timestamp")))
+
+
+def _key(secret: str) -> ec.EllipticCurvePublicKey:
+    try:
+        key = load_der_public_key(decode(secret, "base64"))
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key
+    except (ValueError, UnsupportedAlgorithm):
+        pass
+    raise ValueError("it must be the Event Webhook's verification key, an ECDSA key in base64")

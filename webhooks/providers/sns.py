@@ -1,0 +1,112 @@
+"""https://docs.aws.amazon.com/sns/latest/dg/sns-verify-signature-of-message.html"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from cryptography.hazmat.primitives.hashes import SHA1, SHA256, HashAlgorithm
+
+from ..errors import InvalidSignature, NotAnEvent
+from .base import Answer, Defect, Delivery, ParsedEvent, load_json
+from .certificates import CertificateSigned, check_url, fetch
+from .envelope import Envelope
+from .payloads import as_object, dig, text_at
+
+_TOPIC = re.compile(
+    r"arn:(?P<partition>aws|aws-cn|aws-us-gov):sns:(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+)"
+    r":\d{12}:[\w.-]+",
+    re.ASCII,
+)
+_HASHES: dict[str, HashAlgorithm] = {"1": SHA1(), "2": SHA256()}
+_CONFIRMATIONS = ("SubscriptionConfirmation", "UnsubscribeConfirmation")
+_ALWAYS_SIGNED = ("Message", "MessageId", "Timestamp", "TopicArn", "Type")
+
+
+class SNS(CertificateSigned, Envelope):
+    """Amazon SNS over HTTPS, without raw message delivery. ``secret`` is the topic's ARN."""
+
+    _id_path = "MessageId"
+    _type_path = "Type"
+    _time_path = "Timestamp"
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        body = delivery.json
+        if not (signature := text_at(body, "Signature")):
+            raise InvalidSignature("the body has no Signature; raw message delivery must be off")
+        # SNS signs for every customer's topics, so its signature alone proves little.
+        if dig(body, "TopicArn") != secret:
+            raise InvalidSignature("the message is from another topic")
+        for name, value in _signed_fields(body).items():
+            # With a line break, one field could swallow the next and keep the signature.
+            if not isinstance(value, str) or (name != "Message" and "\n" in value):
+                raise InvalidSignature(f"the {name} field is malformed")
+        if not (algorithm := _HASHES.get(text_at(body, "SignatureVersion"))):
+            raise InvalidSignature("the SignatureVersion is not 1 or 2")
+        if not (url := text_at(body, "SigningCertURL")).endswith(".pem"):
+            raise InvalidSignature("the certificate URL does not end in .pem")
+        self._check_iso_time(text_at(body, "Timestamp"), delivery)
+        hosts = [_host(secret)]
+        return self._signed_by(url, hosts, _message(body), signature, algorithm, delivery.now)
+
+    def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
+        if dig(delivery.json, "Type") in _CONFIRMATIONS:
+            raise NotAnEvent("a confirmation is not an event")
+        return super().parse(delivery)
+
+    def data(self, payload: Any) -> Any:
+        message = text_at(payload, "Message")
+        try:
+            return load_json(message)
+        except NotAnEvent:
+            return message
+
+    def content(self, payload: Any) -> Any:
+        return _signed_fields(payload)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        self._signing_key()  # even a body with no place for a signature gets CannotSign
+        try:
+            body = {**as_object(delivery.json), "TopicArn": secret}
+        except NotAnEvent:
+            return delivery
+        body["SignatureVersion"] = "2"
+        body["Signature"] = self._signature(_message(body), SHA256())
+        body["SigningCertURL"] = f"https://{_host(secret)}/stand-in.pem"
+        return replace(delivery, body=json.dumps(body).encode())
+
+    def _check_secret(self, secret: str) -> None:
+        _host(secret)
+
+    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+        kind = dig(delivery.json, "Type")
+        # An UnsubscribeConfirmation has a SubscribeURL too, which would undo the unsubscription.
+        if kind == "SubscriptionConfirmation":
+            # A twin's messages are made up, so AWS is not told of them.
+            visit = check_url if self._private_key else fetch
+            url = text_at(delivery.json, "SubscribeURL")
+            visit(url, [_host(secret)], "the SubscribeURL", query=True)
+        return Answer(body=b"{}") if kind in _CONFIRMATIONS else None
+
+    def _answer(self, usual: Answer) -> Answer:
+        # SNS never retries after a 409.
+        return replace(usual, status=503) if usual.status == 409 else usual
+
+
+def _host(topic_arn: str) -> str:
+    if not (topic := _TOPIC.fullmatch(topic_arn)):
+        raise ValueError("it must be a topic's ARN, arn:aws:sns:REGION:ACCOUNT:NAME")
+    domain = "amazonaws.com.cn" if topic["partition"] == "aws-cn" else "amazonaws.com"
+    return f"sns.{topic['region']}.{domain}"
+
+
+def _signed_fields(body: Any) -> dict[str, Any]:
+    more = ("SubscribeURL", "Token") if dig(body, "Type") in _CONFIRMATIONS else ("Subject",)
+    names = sorted(_ALWAYS_SIGNED + more)
+    return {name: value for name in names if (value := dig(body, name)) is not None}
+
+
+def _message(body: Any) -> bytes:
+    text = "".join(f"{name}\n{value}\n" for name, value in _signed_fields(body).items())
+    return text.encode(errors="surrogatepass")
