@@ -1,0 +1,66 @@
+"""https://developers.hubspot.com/docs/api/webhooks"""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .batches import each_of
+from .compound_ids import compound_id
+from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at, without
+from .signing import Timed, encode, mac, matches
+
+_HEADER = "X-HubSpot-Signature-v3"
+_TIME_HEADER = "X-HubSpot-Request-Timestamp"
+# The escapes of : / ? @ ! $ ' ( ) * , ;
+_UNDONE_ESCAPE = re.compile("%(3A|2F|3F|40|21|24|27|28|29|2A|2C|3B)", re.IGNORECASE)
+
+
+class HubSpot(Timed, Provider):
+    """An app's webhook subscriptions, signed with v3. ``secret`` is the app's client secret."""
+
+    on_conflict = "acknowledge"
+    _signs_url = True
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        offered, stamp = [delivery.header(_HEADER)], delivery.header(_TIME_HEADER)
+        self._check_time(stamp, delivery, per_second=1000)
+        # HubSpot's libraries undo no escapes, so the URL as it came is tried too.
+        urls = {_as_signed(delivery.url), delivery.url}
+        return any(matches(_mac(url, stamp, delivery, secret), offered, "base64") for url in urls)
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
+        return each_of(delivery.json, self._event)
+
+    def content(self, payload: Any) -> Any:
+        return without(payload, "attemptNumber")
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        stamp = str(int(delivery.now * 1000))
+        signature = _mac(_as_signed(delivery.url), stamp, delivery, secret)
+        return delivery.with_headers({_HEADER: encode(signature, "base64"), _TIME_HEADER: stamp})
+
+    def _event(self, payload: Any) -> ParsedEvent:
+        event_id = compound_id(
+            text_at(as_object(payload), "portalId"),
+            text_at(payload, "subscriptionId"),
+            required(payload, "eventId"),
+            # Events about no single object, such as associations, may share all the rest.
+            text_at(payload, "objectId") or payload_digest(self.content(payload)),
+            text_at(payload, "occurredAt"),
+        )
+        occurred_at = moment(dig(payload, "occurredAt"), per_second=1000)
+        return ParsedEvent(event_id, required(payload, "subscriptionType"), payload, occurred_at)
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        events = payload if isinstance(payload, list) else [payload]
+        given = {"eventId": event_id, "subscriptionType": event_type}
+        return json_delivery([overlay(event, given) for event in events[:1]] + events[1:])
+
+
+def _as_signed(url: str) -> str:
+    return _UNDONE_ESCAPE.sub(lambda escape: unquote(escape[0]), url)
+
+
+def _mac(url: str, stamp: str, delivery: Delivery, secret: str) -> bytes:
+    return mac(secret, (delivery.method + url).encode() + delivery.body + stamp.encode())

@@ -1,0 +1,68 @@
+"""https://documentation.mailgun.com/docs/mailgun/user-manual/webhooks/securing-webhooks"""
+
+import json
+from dataclasses import replace
+from secrets import token_hex
+from typing import Any
+
+from ..errors import InvalidSignature, NotAnEvent
+from .base import Delivery, ParsedEvent
+from .compound_ids import compound_id
+from .envelope import Envelope
+from .payloads import as_object, dig, payload_digest, text_at, without
+from .signing import Timed, mac, matches
+
+
+class Mailgun(Timed, Envelope):
+    """JSON webhooks. ``secret`` is the HTTP webhook signing key, or the parent account's."""
+
+    _id_path = "event-data.id"
+    _type_path = "event-data.event"
+    _time_path = "event-data.timestamp"
+    _data_paths = ("event-data",)
+
+    # No limit by default: a retry, hours later, may carry the first signature.
+    def __init__(self, *, tolerance: float | None = None) -> None:
+        super().__init__(tolerance=tolerance)
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        block = dig(delivery.json, "signature")
+        token = text_at(block, "token")
+        offered = [text_at(block, "signature"), text_at(block, "parent-signature")]
+        if not (token and token.isascii() and any(offered)):
+            raise InvalidSignature("the body has no signature block with a token and a signature")
+        self._check_time(text_at(block, "timestamp"), delivery)
+        return matches(mac(secret, _message(block).encode()), offered, "hex")
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        try:
+            body = as_object(delivery.json)
+        except NotAnEvent:
+            return delivery  # it has no place for a signature
+        block = {"timestamp": str(int(delivery.now)), "token": token_hex(25)}
+        block["signature"] = mac(secret, _message(block).encode()).hex()
+        return replace(delivery, body=json.dumps({**body, "signature": block}).encode())
+
+    def _token(self, delivery: Delivery) -> tuple[str, str]:
+        try:
+            digest = payload_digest(without(delivery.json, "signature"))
+        except RecursionError:
+            raise NotAnEvent("the body is nested too deep") from None
+        # All that is signed: moving a digit from the time to the token keeps the signature valid.
+        return _message(delivery.json["signature"]), digest
+
+    def _event(self, payload: Any) -> ParsedEvent:
+        event = super()._event(without(payload, "signature"))
+        # Mailgun's IDs are unique only within a day.
+        stamp = dig(payload, self._time_path)
+        parts = (event.id,) if stamp is None else (event.id, str(stamp))
+        return replace(event, id=compound_id(*parts))
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        is_body = isinstance(payload, dict) and "event-data" in payload
+        body = payload if is_body else {"event-data": payload}
+        return super()._compose(body, event_id, event_type)
+
+
+def _message(block: Any) -> str:
+    return text_at(block, "timestamp") + text_at(block, "token")

@@ -1,0 +1,147 @@
+"""https://www.twilio.com/docs/usage/webhooks/webhooks-connection-overrides"""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlencode
+
+from ..errors import InvalidSignature, NotAnEvent
+from .base import Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .batches import each_of
+from .compound_ids import compound_id
+from .envelope import Envelope
+from .payloads import overlay, payload_digest, text_at, without
+from .signing import encode, labelled, mac, matches
+
+_HEADER = "X-Twilio-Signature"
+_SETTINGS = "X-Twilio-Webhooks-Signature-Settings"
+_DIGESTS = {"HMAC_SHA1": "sha1", "HMAC_SHA256": "sha256"}
+_BODY_HASH = "bodySHA256="
+_ORIGIN = re.compile(r"(https?://[^/?]*?)(:\d+)?(?=[/?]|\Z)")
+_MESSAGE = ("MessageSid", "MessageStatus", "")
+# SID field, status field, prefix of the type. A recording's callback names its call too, so the
+# more specific come first.
+_KINDS = (
+    ("TranscriptionSid", "TranscriptionStatus", "transcription."),
+    ("RecordingSid", "RecordingStatus", "recording."),
+    _MESSAGE,
+    ("MessageSid", "SmsStatus", ""),
+    ("SmsSid", "SmsStatus", ""),
+    ("CallSid", "CallStatus", ""),
+)
+
+
+class Twilio(Envelope):
+    """Messages, status callbacks and Event Streams. ``secret`` is the auth token."""
+
+    on_conflict = "acknowledge"
+    _signs_url = True
+    _time_path = "time"
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        offered, fields = [delivery.header(_HEADER)], []
+        if hashes := labelled(delivery.url.partition("?")[2], _BODY_HASH, "&"):
+            if not matches(hashlib.sha256(delivery.body).digest(), hashes, "hex"):
+                raise InvalidSignature("the body does not match the URL's bodySHA256")
+        elif _is_json(delivery):
+            raise InvalidSignature("the body is JSON, and the URL has no bodySHA256 to sign it")
+        else:
+            fields = delivery.form
+        return any(
+            matches(_mac(url, fields, delivery, secret), offered, "base64")
+            for url in _with_and_without_port(delivery.url)
+        )
+
+    def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
+        if _is_json(delivery):
+            body = delivery.json
+            return each_of(body if isinstance(body, list) else [body], self._event)
+        values: dict[str, list[str]] = {}
+        for name, value in _as_signed(delivery.form):
+            values.setdefault(name, []).append(value)
+        return [self._callback({name: it if it[1:] else it[0] for name, it in values.items()})]
+
+    def content(self, payload: Any) -> Any:
+        # A request to the fallback URL adds why the first one failed.
+        is_fallback = text_at(payload, "ErrorUrl")
+        return without(payload, "ErrorCode", "ErrorUrl") if is_fallback else payload
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        try:
+            fields = None if _is_json(delivery) else delivery.form
+        except NotAnEvent:
+            fields = None
+        if fields is None:
+            mark = "&" if "?" in delivery.url else "?"
+            url = delivery.url + mark + _BODY_HASH + hashlib.sha256(delivery.body).hexdigest()
+            delivery = replace(delivery, url=url).with_headers({"Content-Type": "application/json"})
+        signature = _mac(delivery.url, fields or [], delivery, secret)
+        return delivery.with_headers({_HEADER: encode(signature, "base64")})
+
+    def _callback(self, fields: dict[str, Any]) -> ParsedEvent:
+        for sid_field, status_field, prefix in _KINDS:
+            sid, status = text_at(fields, sid_field), text_at(fields, status_field)
+            if sid and status:
+                number = text_at(fields, "SequenceNumber")
+                parts = (sid, status, number) if number else (sid, status)
+                return ParsedEvent(compound_id(*parts), prefix + status, fields)
+        if not any(name.endswith("Sid") for name in fields):
+            raise NotAnEvent("the form has no SID")
+        event_type = text_at(fields, "StatusCallbackEvent") or text_at(fields, "EventType")
+        return ParsedEvent(payload_digest(self.content(fields)), event_type, fields)
+
+    def _answer(self, usual: Answer) -> Answer:
+        # Twilio reads a body as TwiML, and reports a JSON content type as an error.
+        return Answer(204, b"", "text/xml", usual.headers) if usual.status == 200 else usual
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if isinstance(payload, dict) and not payload.keys() & {"id", "specversion"}:
+            return _form_delivery(payload, event_id, event_type)
+        events = payload if isinstance(payload, list) else [payload]
+        first = [overlay(event, {"id": event_id, "type": event_type}) for event in events[:1]]
+        return json_delivery(first + events[1:])
+
+
+def _is_json(delivery: Delivery) -> bool:
+    """Judged by the body, because the content type is not signed. A form escapes brackets."""
+    return delivery.body.lstrip().startswith((b"[", b"{"))
+
+
+def _as_signed(fields: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return sorted(set(fields))
+
+
+def _mac(url: str, fields: list[tuple[str, str]], delivery: Delivery, secret: str) -> bytes:
+    named = labelled(delivery.headers.get(_SETTINGS, ""), "algorithm=", ",")
+    digest = _DIGESTS.get(named[0].upper()) if named else "sha1"
+    if digest is None:
+        raise InvalidSignature(f"the {_SETTINGS} header must name {' or '.join(_DIGESTS)}")
+    message = url + "".join(name + value for name, value in _as_signed(fields))
+    return mac(secret, message.encode(), digest)
+
+
+def _with_and_without_port(url: str) -> list[str]:
+    """Twilio signs either, whichever it was given."""
+    origin = _ORIGIN.match(url)
+    if origin is None:
+        return [url]
+    other_port = "" if origin[2] else ":443" if url.startswith("https") else ":80"
+    return [url, origin[1] + other_port + url[origin.end() :]]
+
+
+def _form_delivery(fields: dict[str, Any], sid: str | None, event_type: str | None) -> Delivery:
+    kinds = [kind for kind in _KINDS if kind[1] in fields]
+    # With no status to go by, it is a message or a call.
+    kinds += [kind for kind in _KINDS if kind[0] in fields and not kind[2]]
+    sid_field, status_field, prefix = kinds[0] if kinds else _MESSAGE
+    status = event_type and event_type.removeprefix(prefix)
+    pairs = [
+        (name, each if isinstance(each, str) else json.dumps(each))
+        for name, value in overlay(fields, {sid_field: sid, status_field: status}).items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    body = urlencode(pairs, errors="replace").encode()
+    return Delivery(body, {"Content-Type": "application/x-www-form-urlencoded"})
