@@ -28,7 +28,8 @@ class Channel:
     on_conflict: Literal["reject", "acknowledge"]
 
     def matching(self, event_type: str) -> list[str]:
-        return self.handlers.matching(self.provider._aliases(event_type))
+        broader = [event_type.partition(".")[0]] if self.provider._type_has_action else []
+        return self.handlers.matching([event_type, *broader])
 
     def event(self, record: Record) -> Event:
         """The one way that an event reaches users' code, so it is the same on every path."""

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .errors import ConfigurationError
@@ -57,7 +57,7 @@ class Handlers:
         # Replaced whole, because requests in other threads may be reading it.
         self.by_name = {**self.by_name, name: Handler(name, function, patterns)}
 
-    def matching(self, types: Iterable[str]) -> list[str]:
+    def matching(self, types: Sequence[str]) -> list[str]:
         """The names of the handlers for an event that goes by any of ``types``."""
         return [
             handler.name

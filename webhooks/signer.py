@@ -26,6 +26,10 @@ def unsigned(
     return delivery
 
 
+def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:
+    return {provider._tenant_header: tenant} if provider._tenant_header and tenant else {}
+
+
 def signed(
     provider: Provider, delivery: Delivery, secret: str, url: str, headers: Mapping[str, str]
 ) -> Delivery:

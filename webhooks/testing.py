@@ -35,16 +35,17 @@ def deliver(
 ) -> TestResponse:
     """Post a correctly signed event through Flask's test client, and return the response.
 
-    :param payload: The provider's JSON as a dict or a list. Bytes or text are sent unchanged.
+    :param payload: The provider's JSON as a dict or a list. Bytes or text are the raw body.
     :param id: The event ID, put where the provider puts it. Where that is a header, the default
         comes from the payload, so the same payload again is a duplicate.
     :param type: The event type, likewise.
-    :param tenant: For a source whose secret is a function of the tenant.
+    :param tenant: For a source whose secret is a function of the tenant, or Shopify's shop.
     :param headers: Added to the request.
     """
     app = client.application
     runtime = _runtime_with(app, source_name)
     channel = runtime.channels[source_name]
+    headers = {**signer.tenant_headers(channel.provider, tenant), **(headers or {})}
     if not callable(channel.secret):
         tenant = None
     with app.app_context():
@@ -56,7 +57,7 @@ def deliver(
     body = payload.encode() if isinstance(payload, str) else payload
     with _able_to_sign(runtime, channel, secrets[0]) as (provider, secret):
         unsigned = signer.unsigned(provider, body, id, type)
-        delivery = signer.signed(provider, unsigned, secret, url, headers or {})
+        delivery = signer.signed(provider, unsigned, secret, url, headers)
         query = urlsplit(delivery.url).query
         return client.post(
             f"{path}?{query}" if query else path, data=delivery.body, headers=dict(delivery.headers)

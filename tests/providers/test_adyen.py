@@ -6,7 +6,7 @@ import pytest
 from Adyen.util import generate_notification_sig, is_valid_hmac_notification
 
 from webhooks.errors import ConfigurationError
-from webhooks.providers.adyen import Adyen
+from webhooks.providers import Adyen
 from webhooks.providers.base import json_delivery
 from webhooks.providers.payloads import overlay
 

@@ -2,7 +2,7 @@ import json
 
 from Adyen.util import is_valid_hmac_payload
 
-from webhooks.providers.adyen_platform import AdyenPlatform
+from webhooks.providers import AdyenPlatform
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from webhooks.providers import Delivery, NotAnEvent
-from webhooks.providers.braintree import Braintree
+from webhooks.providers import Braintree, Delivery, NotAnEvent
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

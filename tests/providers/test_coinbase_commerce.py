@@ -1,6 +1,6 @@
 from coinbase_commerce.webhook import Webhook
 
-from webhooks.providers.coinbase_commerce import CoinbaseCommerce
+from webhooks.providers import CoinbaseCommerce
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

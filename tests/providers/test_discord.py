@@ -1,6 +1,6 @@
 from discord_interactions import verify_key
 
-from webhooks.providers.discord import Discord
+from webhooks.providers import Discord
 from webhooks.providers.payloads import overlay
 
 from .vendor_suite import VendorSuite

@@ -6,8 +6,7 @@ from standardwebhooks.webhooks import Webhook
 
 from webhooks.channel import usable_secrets
 from webhooks.errors import ConfigurationError, NotAnEvent
-from webhooks.providers import Delivery
-from webhooks.providers.gitlab import GitLab
+from webhooks.providers import Delivery, GitLab
 from webhooks.providers.payloads import overlay, payload_digest
 
 from .suite import ProviderSuite

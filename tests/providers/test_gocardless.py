@@ -1,6 +1,6 @@
 from gocardless_pro import webhooks as sdk
 
-from webhooks.providers.gocardless import GoCardless
+from webhooks.providers import GoCardless
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

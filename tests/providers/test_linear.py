@@ -1,6 +1,6 @@
 import time_machine
 
-from webhooks.providers.linear import Linear
+from webhooks.providers import Linear
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

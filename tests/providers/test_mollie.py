@@ -1,7 +1,6 @@
 from mollie.utils.webhooks.signature_validator import SignatureValidator
 
-from webhooks.providers import Delivery
-from webhooks.providers.mollie import Mollie
+from webhooks.providers import Delivery, Mollie
 from webhooks.providers.payloads import overlay, without
 
 from .suite import ProviderSuite

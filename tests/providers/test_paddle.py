@@ -1,7 +1,7 @@
 import time_machine
 from paddle_billing.Notifications import Secret, Verifier
 
-from webhooks.providers.paddle import Paddle
+from webhooks.providers import Paddle
 from webhooks.providers.payloads import overlay
 
 from .suite import ProviderSuite

@@ -1,8 +1,8 @@
 import pytest
 import razorpay
 
+from webhooks.providers import Razorpay
 from webhooks.providers.payloads import overlay
-from webhooks.providers.razorpay import Razorpay
 
 from .suite import ProviderSuite
 

@@ -2,8 +2,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from sendgrid import EventWebhook
 
+from webhooks.providers import SendGrid
 from webhooks.providers.payloads import payload_digest, without
-from webhooks.providers.sendgrid import SendGrid
 from webhooks.providers.signing import encode
 
 from .vendor_suite import VendorSuite

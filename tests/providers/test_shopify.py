@@ -4,7 +4,7 @@ import pytest
 from shopify_app import ShopifyApp
 
 from webhooks.errors import NotAnEvent
-from webhooks.providers.shopify import Shopify
+from webhooks.providers import Shopify
 
 from .suite import URL, ProviderSuite
 
@@ -47,3 +47,13 @@ class TestShopify(ProviderSuite):
     def test_no_id_is_invented_for_a_bare_body(self):
         with pytest.raises(NotAnEvent, match="X-Shopify-Webhook-Id"):
             self.provider.parse(self.provider._compose(self.sample, None, None))
+
+
+def test_deliver_names_the_shop(lite):
+    source = lite.source(
+        "s", Shopify(), tenant=lambda event: event.headers["X-Shopify-Shop-Domain"]
+    )
+    source.on("orders/paid")(lambda event: lite.write(event.tenant))
+    for shop in ("a.example", "b.example", "a.example"):
+        lite.deliver({"id": 1}, "s", type="orders/paid", tenant=shop)
+    assert lite.effects() == ["a.example", "b.example"]

@@ -2,8 +2,8 @@ import pytest
 from slack_sdk.signature import SignatureVerifier
 
 from webhooks.errors import NotAnEvent
+from webhooks.providers import Slack
 from webhooks.providers.payloads import overlay
-from webhooks.providers.slack import Slack
 
 from .suite import ProviderSuite
 

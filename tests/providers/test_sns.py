@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from webhooks.errors import NotAnEvent
-from webhooks.providers import Delivery, certificates
-from webhooks.providers.sns import SNS
+from webhooks.providers import SNS, Delivery, certificates
 
 from .vendor_suite import CertificateSuite, certificate_for
 

@@ -4,9 +4,8 @@ import pytest
 import time_machine
 
 from webhooks.errors import InvalidSignature, NotAnEvent
-from webhooks.providers import Delivery
+from webhooks.providers import Delivery, Zoom
 from webhooks.providers.payloads import overlay
-from webhooks.providers.zoom import Zoom
 
 from .suite import ProviderSuite
 

@@ -1,20 +1,64 @@
 """The senders that a source can listen to, and the parts for adding another."""
 
 from ..errors import InvalidSignature, NotAnEvent
+from .adyen import Adyen
+from .adyen_platform import AdyenPlatform
 from .base import Delivery, ParsedEvent, Provider
 from .body_hmac import HMAC
+from .braintree import Braintree
+from .coinbase_commerce import CoinbaseCommerce
+from .discord import Discord
 from .github import GitHub
+from .gitlab import GitLab
+from .gocardless import GoCardless
+from .hubspot import HubSpot
+from .linear import Linear
+from .mailgun import Mailgun
+from .meta import Meta
+from .mollie import Mollie
+from .paddle import Paddle
+from .paypal import PayPal
+from .razorpay import Razorpay
+from .sendgrid import SendGrid
+from .shopify import Shopify
+from .slack import Slack
+from .sns import SNS
+from .square import Square
 from .standard_webhooks import StandardWebhooks
 from .stripe import Stripe
+from .twilio import Twilio
+from .zoom import Zoom
 
 __all__ = [
     "HMAC",
+    "SNS",
+    "Adyen",
+    "AdyenPlatform",
+    "Braintree",
+    "CoinbaseCommerce",
     "Delivery",
+    "Discord",
     "GitHub",
+    "GitLab",
+    "GoCardless",
+    "HubSpot",
     "InvalidSignature",
+    "Linear",
+    "Mailgun",
+    "Meta",
+    "Mollie",
     "NotAnEvent",
+    "Paddle",
     "ParsedEvent",
+    "PayPal",
     "Provider",
+    "Razorpay",
+    "SendGrid",
+    "Shopify",
+    "Slack",
+    "Square",
     "StandardWebhooks",
     "Stripe",
+    "Twilio",
+    "Zoom",
 ]

@@ -101,6 +101,10 @@ class Provider(ABC):
     _methods: tuple[str, ...] = ("POST",)
     _signs_url = False
     _secret_headers: tuple[str, ...] = ()
+    #: Whether a handler for ``issues`` also gets ``issues.opened``.
+    _type_has_action = False
+    #: Where the sender names the account, for ``send`` and ``testing.deliver``.
+    _tenant_header: str | None = None
 
     @abstractmethod
     def verify(self, delivery: Delivery, secret: str) -> bool:
@@ -148,10 +152,6 @@ class Provider(ABC):
     def _answer(self, usual: Answer) -> Answer:
         """Change the status or body where this sender needs another."""
         return usual
-
-    def _aliases(self, event_type: str) -> tuple[str, ...]:
-        """The types under which a handler can ask for this event."""
-        return (event_type,)
 
     def _same_content(self, first: Any, second: Any) -> bool:
         """A second opinion on two payloads whose ``content`` differs."""

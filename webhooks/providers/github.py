@@ -13,6 +13,7 @@ class GitHub(BodySigned):
     max_body_bytes = 25 * MIB
     _header = "X-Hub-Signature-256"
     _prefix = "sha256="
+    _type_has_action = True
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         is_form = delivery.body.startswith(b"payload=")
@@ -20,9 +21,6 @@ class GitHub(BodySigned):
         event_id = required_header(delivery, "X-GitHub-Delivery")
         name, action = required_header(delivery, "X-GitHub-Event"), text_at(payload, "action")
         return [ParsedEvent(event_id, f"{name}.{action}" if action else name, payload)]
-
-    def _aliases(self, event_type: str) -> tuple[str, ...]:
-        return event_type, event_type.partition(".")[0]
 
     def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         name, _, action = (event_type or "").partition(".")

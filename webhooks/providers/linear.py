@@ -28,6 +28,7 @@ class Linear(Timed, BodySigned):
 
     on_conflict = "acknowledge"  # lasting errors disable the webhook
     _header = "Linear-Signature"
+    _type_has_action = True
 
     def __init__(self, *, tolerance: float | None = 60) -> None:
         super().__init__(tolerance=tolerance)
@@ -59,9 +60,6 @@ class Linear(Timed, BodySigned):
             stamped = overlay(delivery.json, {_SENT_AT: int(delivery.now * 1000)})
             delivery = replace(delivery, body=json_delivery(stamped).body)
         return super().sign(delivery, secret)
-
-    def _aliases(self, event_type: str) -> tuple[str, ...]:
-        return event_type, event_type.partition(".")[0]
 
     def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         name, _, action = (event_type or "").partition(".")

@@ -16,6 +16,7 @@ class Shopify(BodySigned):
     on_conflict = "acknowledge"  # four hours of errors delete the subscription
     _header = "X-Shopify-Hmac-Sha256"
     _encoding = "base64"
+    _tenant_header = "X-Shopify-Shop-Domain"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         return super().verify(_prefixed(delivery), secret)

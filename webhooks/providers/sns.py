@@ -90,8 +90,11 @@ class SNS(CertificateSigned, Envelope):
         return Answer(body=b"{}") if kind in _CONFIRMATIONS else None
 
     def _answer(self, usual: Answer) -> Answer:
+        if usual.status != 409:
+            return usual
         # SNS never retries after a 409.
-        return replace(usual, status=503) if usual.status == 409 else usual
+        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
+        return replace(usual, status=503, body=json.dumps(problem).encode())
 
 
 def _host(topic_arn: str) -> str:
