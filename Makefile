@@ -3,6 +3,7 @@ PORT ?= 8000
 VENV ?= .venv
 BIN = $(VENV)/bin
 URL = http://127.0.0.1:$(PORT)
+SEND = $(BIN)/flask webhooks send stripe samples/events/stripe.json --to $(URL)/webhooks/stripe
 
 .PHONY: run test lint
 .PRECIOUS: $(VENV)/.has-%
@@ -11,8 +12,8 @@ run: $(VENV)/.has-shop
 	@echo
 	@echo "The shop is starting. In another terminal, deliver one payment twice and see one credit:"
 	@echo
-	@echo "  $(BIN)/python samples/deliver.py $(URL)/webhooks/stripe"
-	@echo "  $(BIN)/python samples/deliver.py $(URL)/webhooks/stripe"
+	@echo "  $(SEND)"
+	@echo "  $(SEND)"
 	@echo "  curl $(URL)/ledger"
 	@echo "  $(BIN)/flask webhooks list"
 	@echo

@@ -1,7 +1,7 @@
 """A Flask webhook receiver whose handlers' database writes happen exactly once."""
 
 from .blueprint import Webhooks
-from .errors import ConfigurationError, GiveUp, InProgress, Retry
+from .errors import ConfigurationError, GiveUp, HandlerFailed, InProgress, Retry
 from .events import Event
 from .source import Source
 from .store.schema import include_object
@@ -10,6 +10,7 @@ __all__ = [
     "ConfigurationError",
     "Event",
     "GiveUp",
+    "HandlerFailed",
     "InProgress",
     "Retry",
     "Source",

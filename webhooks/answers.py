@@ -32,6 +32,8 @@ def answer_for(ids: list[str], receipts: Sequence[Receipt], *, reject_conflicts:
     verdict = max((receipt.verdict for receipt in receipts), default=Verdict.ACCEPTED)
     if verdict is Verdict.FAILED:
         return problem(500, "A handler failed. The event is stored; deliver it again.")
+    if verdict is Verdict.NOT_QUEUED:
+        return unavailable("The event is stored, but the task queue did not take it.")
     if verdict is Verdict.NOT_YET:
         waits = [each.retry_after for each in receipts if each.retry_after is not None]
         return problem(503, "A handler is not ready for it yet.", retry_after=max(waits, default=1))

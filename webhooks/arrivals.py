@@ -47,6 +47,10 @@ class Arrival:
     received_at: datetime
     headers: Callable[[], dict[str, str]]
     defect: str | None = None
+    #: From an export: the state that it keeps, and whether its payload was gone already.
+    finished_as: State | None = None
+    pruned: bool = False
+    _first: Record | None = None
 
     def record(self) -> Record:
         parsed = self.parsed
@@ -60,20 +64,31 @@ class Arrival:
             occurred_at=parsed.occurred_at,
             received_at=self.received_at,
             defect=self.defect,
-            content=Content(_serialise(parsed.payload), self.headers()),
+            content=None if self.pruned else Content(_serialise(parsed.payload), self.headers()),
+            pruned=self.pruned,
         )
 
     def first_record(self) -> Record:
-        """The record as it is stored on first sight."""
+        """The record as it is stored on first sight. ``accept`` is asked once."""
+        if self._first:
+            return self._first
         record, channel = self.record(), self.channel
-        if record.defect:
+        names = channel.matching(record.type)
+        if self.finished_as:
+            record.state = self.finished_as
+        elif record.defect:
             record.state = State.DEAD
         elif channel.accept and not _ask("accept", channel.accept, channel, record):
             record.state = State.DISCARDED
-        elif names := channel.matching(record.type):
-            record.handlers = dict.fromkeys(names, Outcome.PENDING)
+        # A process that only defers may not have imported any handlers.
+        elif names or (channel.defer and not channel.handlers.by_name):
+            record.handlers, record.due_at = (
+                dict.fromkeys(names, Outcome.PENDING),
+                record.received_at,
+            )
         else:
             record.state = State.IGNORED
+        self._first = record
         return record
 
     def conflict_record(self) -> Record:

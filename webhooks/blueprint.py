@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any, Literal, cast
+from weakref import WeakSet
 
-from flask import Blueprint, Flask, Response, current_app, request
+from flask import Blueprint, Flask, Response, current_app, has_app_context, request
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy.orm import Session
 
-from . import endpoint
+from . import endpoint, tasks
 from .answers import problem, response
 from .channel import Channel, SecretOfTenant, Secrets
 from .cli import add_commands
@@ -41,6 +43,7 @@ class Webhooks(Blueprint):
         self._db = db
         self._channels: dict[str, Channel] = {}
         self._sources_by_route: dict[str, str] = {}
+        self._apps: WeakSet[Flask] = WeakSet()
         self.record(self._set_up)
         self.url_value_preprocessor(self._read_body)
         add_commands(self.cli, self._runtime)
@@ -56,6 +59,7 @@ class Webhooks(Blueprint):
         accept: Callable[[Event], object] | None = None,
         deduplicate: bool = True,
         on_conflict: Literal["reject", "acknowledge"] | None = None,
+        defer: bool | Callable[[str], object] = False,
     ) -> Source:
         """Add a sender, served at ``<prefix>/<name>``.
 
@@ -71,6 +75,9 @@ class Webhooks(Blueprint):
         :param deduplicate: ``False`` stores each delivery under an ID of its own.
         :param on_conflict: For a known ID with other content: ``"reject"`` answers 422 and
             ``"acknowledge"`` 200. Default: the provider's.
+        :param defer: ``True`` stores the event, answers 200 and leaves its handlers to
+            ``flask webhooks work``. A function does the same, and is called with ``event.key``
+            after the commit, to queue a task that calls :meth:`process`.
         """
         if self._got_registered_once:
             raise ConfigurationError(
@@ -94,6 +101,8 @@ class Webhooks(Blueprint):
         for option, function in {"tenant": tenant, "accept": accept}.items():
             if function is not None and (not callable(function) or runs_later(function)):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
+        if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
+            raise ConfigurationError("defer= must be True, False or a plain function of a key.")
         handlers = Handlers(name)
         self._sources_by_route[route_of(name)] = name
         self._channels[name] = Channel(
@@ -106,6 +115,7 @@ class Webhooks(Blueprint):
             accept=accept,
             deduplicate=deduplicate,
             on_conflict=on_conflict or provider.on_conflict,
+            defer=defer,
         )
         return Source(name, handlers)
 
@@ -120,6 +130,29 @@ class Webhooks(Blueprint):
             raise TypeError(f"after_commit needs a plain function, not {function!r}.")
         _transaction("hooks.after_commit()").after_commit(function)
 
+    def process(self, key: str) -> str:
+        """Run a deferred event's handlers, and return its state. Safe to call any number of times.
+
+        :param key: What the source's ``defer`` function was given.
+        :raises InProgress: Someone else is running it.
+        :raises HandlerFailed: A handler raised. ``work`` retries it if the task queue does not.
+        """
+        with self._app_context():
+            runtime = self._runtime()
+            return tasks.process(runtime.dispatcher, runtime.channels, key)
+
+    def _app_context(self) -> AbstractContextManager[object]:
+        """A task or a consumer may have none. With one app there is no doubt which is meant."""
+        if has_app_context():
+            return nullcontext()
+        apps = list(self._apps)
+        if len(apps) != 1:
+            raise ConfigurationError(
+                f"Blueprint {self.name!r} is registered on {len(apps)} apps, so call this inside "
+                "`with app.app_context():`."
+            )
+        return apps[0].app_context()
+
     def _runtime(self) -> Runtime:
         try:
             return runtimes(current_app)[self]
@@ -130,6 +163,7 @@ class Webhooks(Blueprint):
 
     def _set_up(self, state: BlueprintSetupState) -> None:
         app = cast(Flask, state.app)
+        self._apps.add(app)
         registered = runtimes(app)
         if self not in registered:
             for other in registered.values():

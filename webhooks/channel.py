@@ -26,6 +26,7 @@ class Channel:
     accept: Callable[[Event], object] | None
     deduplicate: bool
     on_conflict: Literal["reject", "acknowledge"]
+    defer: bool | Callable[[str], object]
 
     def matching(self, event_type: str) -> list[str]:
         broader = [event_type.partition(".")[0]] if self.provider._type_has_action else []

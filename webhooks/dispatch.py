@@ -1,47 +1,30 @@
 """Running an event's handlers. Deliveries, workers, replays and the dashboard all come here."""
 
-import inspect
 import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
+from . import transitions
 from .channel import Channel
-from .errors import Retry, Unavailable
-from .failures import MissingHandler, ProcessDied, failure_of, outcome_of, summary
+from .errors import Unavailable
+from .failures import ProcessDied, failure_of, outcome_of, summary
+from .invocation import invoke
 from .logs import log_event
-from .plans import Plan
+from .plans import REDELIVERY, Plan
 from .records import WAITING, Content, Outcome, Record, State, now
 from .settings import Settings
 from .store import journal
 from .store.database import Database
 from .store.link import Link
-from .store.transaction import Transaction, users_transaction
+from .store.transaction import users_transaction
+from .transitions import Result
 
-_REPLAYS_KEPT = 20
 # Where locks end with a commit, an attempt holds none between being counted and its first
 # handler. Others stay out for this long after it starts, or each would count an attempt.
 _HEAD_START = timedelta(seconds=0.1)
-
-
-@dataclass
-class Result:
-    """What an attempt came to."""
-
-    record: Record
-    ran: list[str] = field(default_factory=list)
-    errors: dict[str, Exception] = field(default_factory=dict)
-
-    def raised(self, outcome: Outcome) -> list[Exception]:
-        return [error for error in self.errors.values() if outcome_of(error) is outcome]
-
-    @property
-    def retry_after(self) -> float | None:
-        """The longest wait that a handler asked for."""
-        waits = [error.after for error in self.errors.values() if isinstance(error, Retry)]
-        return max((wait for wait in waits if wait is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -51,15 +34,17 @@ class Dispatcher:
     #: Gives one event the context in which its handlers expect to run.
     event_context: Callable[[], AbstractContextManager[object]]
 
-    def process(self, channel: Channel, key: str, plan: Plan) -> Result | None:
-        """One attempt at a stored event, on a connection of its own."""
+    def process(
+        self, channel: Channel, key: str, plan: Plan, content: Content | None = None
+    ) -> Result | None:
+        """:meth:`attempt`, in a context and on a connection of its own."""
         with self.event_context(), self.database.connect() as link:
-            return self.attempt(link, channel, key, plan)
+            return self.attempt(link, channel, key, plan, content)
 
     def first_attempt(self, link: Link, channel: Channel, record: Record) -> Result | None:
         """Store a new event and run it, the insert counting the attempt. ``None`` if not new."""
         with link.lock(record.key):
-            self._open(record)
+            transitions.open_attempt(record, self.settings)
             # Nothing is acknowledged until a later commit, whose flush covers this one.
             if not journal.add(link, record, durable=False):
                 return None
@@ -76,22 +61,42 @@ class Dispatcher:
             record = self._load(link, key, plan)
             if record is None:
                 return None
-            if plan.covers(record) and self._keeps_crashing(record):
-                self._bury(link, record)
+            if not plan.covers(record):
+                return Result(record, changed=False)
+            if transitions.keeps_crashing(record, self.settings):
+                buried = self._bury(link, record)
+                if not plan.covers(record):
+                    return buried
             names = plan.handlers(channel, record)
-            if not names or not (record.content or content):
-                return Result(record)
-            restored = None if record.content else content
-            record.content, record.pruned = record.content or content, False
-            self._reopen(record, names, plan)
-            with link.transaction(durable=False):
-                journal.claim(link, record)
-                journal.save(link, record, restored)
-            return self._run(link, channel, record, names)
+            if names and (record.content or content):
+                transitions.reopen(record, names, plan)
+                transitions.open_attempt(record, self.settings)
+                with journal.changing(link, record, durable=False):
+                    journal.save(link, record, content)
+                return self._run(link, channel, record, names)
+            result = Result(record, changed=record.state in WAITING and not (names or plan.handler))
+            if result.changed:  # it would stay due for ever
+                transitions.conclude(record, result, self.settings)
+                with journal.changing(link, record):
+                    journal.save(link, record)
+                self._report(link, result)
+            return result
 
-    def rescue_time(self) -> datetime:
-        """When a worker may take over an event that a request has stored and means to run."""
-        return now() + self.settings.wait_after(1)
+    def requeue(
+        self, link: Link, channel: Channel, key: str, content: Content | None
+    ) -> Result | None:
+        """For a deferred source: make a dead or ignored event due, if a handler is left to run."""
+        with link.lock(key):
+            record = journal.load(link, key)
+            if record is None:
+                return None
+            if names := REDELIVERY.handlers(channel, record):
+                transitions.reopen(record, names, REDELIVERY)
+                transitions.end(record, State.PENDING)
+                record.due_at = now()
+                with journal.changing(link, record):
+                    journal.save(link, record, content)
+            return Result(record)
 
     def _load(self, link: Link, key: str, plan: Plan) -> Record | None:
         record = journal.load(link, key)
@@ -102,37 +107,17 @@ class Dispatcher:
                 return journal.load(link, key)
         return record
 
-    def _open(self, record: Record) -> None:
-        """Count an attempt, and say when to try again should it never end."""
-        record.attempts += 1
-        record.started_at = now()
-        if record.state in WAITING:
-            record.due_at = record.started_at + self.settings.wait_after(record.attempts)
-
-    def _reopen(self, record: Record, names: list[str], plan: Plan) -> None:
-        if record.state is State.IGNORED or (record.state is State.DISCARDED and not plan.handler):
-            record.state = State.PENDING
-        record.handlers |= {name: Outcome.PENDING for name in names if name not in record.handlers}
-        if plan.replay:
-            entry = {"at": now().isoformat(), "via": plan.replay, "force": plan.force}
-            record.replays = [*record.replays, {**entry, "handlers": names}][-_REPLAYS_KEPT:]
-        self._open(record)
-
-    def _keeps_crashing(self, record: Record) -> bool:
-        crashed = record.started_at is not None and record.state in WAITING
-        return crashed and record.attempts >= self.settings.max_attempts
-
-    def _bury(self, link: Link, record: Record) -> None:
+    def _bury(self, link: Link, record: Record) -> Result:
         error = ProcessDied("the last attempt never ended: its process or connection was lost")
         unsettled = [name for name, outcome in record.handlers.items() if not outcome.settled]
-        errors: dict[str, Exception] = dict.fromkeys(unsettled[:1], error)
-        record.state, record.started_at, record.due_at = State.DEAD, None, None
-        with link.transaction():
-            journal.claim(link, record)
+        transitions.end(record, State.DEAD)
+        with journal.changing(link, record):
             journal.save(link, record)
-            for name in errors:
+            for name in unsettled[:1]:
                 journal.set_failure(link, record.key, failure_of(name, error))
-        self._report(link, Result(replace(record), errors=errors))
+        result = Result(replace(record), errors=dict.fromkeys(unsettled[:1], error))
+        self._report(link, result)
+        return result
 
     def _run(self, link: Link, channel: Channel, record: Record, names: list[str]) -> Result:
         result = Result(record)
@@ -159,8 +144,8 @@ class Dispatcher:
         """Commit a handler's writes together with the record of its success."""
         with users_transaction(self.database, link) as transaction:
             journal.claim(link, result.record)
-            outcome = self._call(transaction, channel, result.record, name)
-            after = self._advance(result, name, outcome, last)
+            outcome = invoke(transaction, channel, result.record, name)
+            after = self._after(result, name, outcome, last)
             journal.save(link, after)
             if after.attempts > 1:
                 journal.clear_failure(link, after.key, name)
@@ -168,55 +153,17 @@ class Dispatcher:
 
     def _fail(self, link: Link, result: Result, name: str, last: bool) -> Record:
         error = result.errors[name]
-        after = self._advance(result, name, outcome_of(error), last)
-        with link.transaction():
-            journal.claim(link, after)
+        after = self._after(result, name, outcome_of(error), last)
+        with journal.changing(link, after):
             journal.save(link, after)
             journal.set_failure(link, after.key, failure_of(name, error))
         return after
 
-    def _call(
-        self, transaction: Transaction, channel: Channel, record: Record, name: str
-    ) -> Outcome:
-        handler = channel.handlers.by_name.get(name)
-        if handler is None:
-            raise MissingHandler(
-                f"this process has no handler named {name!r}. Import its module, or keep the old "
-                "name with name=; if it is gone for good, discard the event."
-            )
-        returned = handler.function(channel.event(record))
-        if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
-            getattr(returned, "close", lambda: None)()
-            raise TypeError(f"handler {name!r} returned an awaitable, whose work has not run")
-        if inspect.isgenerator(returned):
-            raise TypeError(f"handler {name!r} returned a generator, whose work has not run")
-        transaction.keep_session()
-        return Outcome.SUCCEEDED
-
-    def _advance(self, result: Result, name: str, outcome: Outcome, last: bool) -> Record:
-        """The record as it will be if this commits."""
-        record = replace(result.record, handlers=dict(result.record.handlers))
-        if not record.handlers[name].settled or outcome is Outcome.SUCCEEDED:
-            record.handlers[name] = outcome
+    def _after(self, result: Result, name: str, outcome: Outcome, last: bool) -> Record:
+        after = transitions.with_outcome(result.record, name, outcome)
         if last:
-            record.started_at = record.due_at = None
-            if record.state not in (State.DONE, State.DISCARDED):
-                self._conclude(record, result)
-        return record
-
-    def _conclude(self, record: Record, result: Result) -> None:
-        outcomes = set(record.handlers.values())
-        if not outcomes & {Outcome.FAILED, Outcome.RETRY, Outcome.PENDING}:
-            record.state = State.DEAD if Outcome.GAVE_UP in outcomes else State.DONE
-        elif record.attempts >= self.settings.max_attempts:
-            record.state = State.DEAD
-        else:
-            failed = outcomes & {Outcome.FAILED, Outcome.RETRY}
-            record.state = State.FAILED if failed else State.PENDING
-            wait = self.settings.wait_after(record.attempts)
-            if result.retry_after is not None and not result.raised(Outcome.FAILED):
-                wait = timedelta(seconds=result.retry_after)
-            record.due_at = now() + wait
+            transitions.conclude(after, result, self.settings)
+        return after
 
     def _report(self, link: Link, result: Result) -> None:
         record = result.record
@@ -225,8 +172,8 @@ class Dispatcher:
 
 
 def _log_error(record: Record, name: str, error: Exception) -> None:
-    outcome = outcome_of(error)
+    outcome, detail = outcome_of(error), f"{name} raised {summary(error)}"
     if outcome is Outcome.FAILED:
-        log_event(logging.ERROR, record, outcome.value, f"{name} raised {summary(error)}", error)
+        log_event(logging.ERROR, record, outcome.value, detail, error)
     else:
-        log_event(logging.WARNING, record, outcome.value, f"{name} raised {summary(error)}")
+        log_event(logging.WARNING, record, outcome.value, detail)

@@ -35,6 +35,10 @@ class InProgress(Exception):
     """Someone else is working on this event or key right now. Try again shortly."""
 
 
+class HandlerFailed(Exception):
+    """From ``hooks.process``: a handler raised, and that is this exception's cause."""
+
+
 class InvalidSignature(Exception):
     """Raise in ``Provider.verify`` to name the cause of a refusal. The sender reads it."""
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 from dataclasses import dataclass
+from itertools import islice
 
 from .records import Failure, Record, Selection, State
 from .store import journal, search
@@ -24,14 +25,14 @@ class History:
 def history_of(database: Database, key: str) -> History | None:
     with database.connect() as link:
         record = journal.load(link, key)
-        if record is None:
-            return None
-        beside = Selection(sources=(record.source,), ids=(record.id,), states=(State.CONFLICT,))
-        found, _ = search.page(link, beside, search.PAGE, newest_first=True)
-        keys = [each.key for each in found if each.tenant == record.tenant and each.key != key]
-        conflicts = [journal.load(link, each) for each in keys[:MAX_CONFLICTS]]
         failures = {failure.handler: failure for failure in journal.failures_of(link, key)}
-    return History(record, failures, [conflict for conflict in conflicts if conflict])
+    if record is None:
+        return None
+    beside = Selection(sources=(record.source,), ids=(record.id,), states=(State.CONFLICT,))
+    found = search.find(database, beside, newest_first=True)
+    others = (each for each in found if each.tenant == record.tenant and each.key != key)
+    conflicts = journal.with_content(database, islice(others, MAX_CONFLICTS))
+    return History(record, failures, list(conflicts))
 
 
 def pretty_payload(record: Record, *, sort_keys: bool = False) -> str:

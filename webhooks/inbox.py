@@ -4,17 +4,21 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import IntEnum
 from typing import NamedTuple
 
 from .arrivals import Arrival
-from .dispatch import Dispatcher, Result
+from .dispatch import Dispatcher
 from .errors import InProgress, Unavailable
 from .logs import fields, log, log_event
 from .plans import REDELIVERY
-from .records import FINISHED, Glance, Outcome, Record, State
+from .records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, Record, State, now
 from .store import journal
 from .store.link import Link
+from .transitions import Result
+
+_VANISHED = "the event was pruned while it was being delivered"
 
 
 class Verdict(IntEnum):
@@ -25,7 +29,8 @@ class Verdict(IntEnum):
     CONFLICT = 2
     BUSY = 3
     NOT_YET = 4
-    FAILED = 5
+    NOT_QUEUED = 5
+    FAILED = 6
 
 
 class Receipt(NamedTuple):
@@ -33,7 +38,14 @@ class Receipt(NamedTuple):
     #: ``None`` for a conflict, and while someone else has the event.
     state: State | None = None
     retry_after: float | None = None
-    result: Result | None = None
+
+
+class Admission(NamedTuple):
+    """How one event of a batch stands once the batch is stored."""
+
+    state: State
+    is_new: bool
+    is_conflict: bool
 
 
 @dataclass(frozen=True)
@@ -42,126 +54,155 @@ class Inbox:
 
     def receive(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         """A receipt for each. What it calls accepted or duplicate has been durably committed."""
-        if len(arrivals) != 1:
-            return self._receive_batch(arrivals)
-        arrival, database = arrivals[0], self.dispatcher.database
-        if not arrival.channel.accept:
-            with database.connect() as link:
-                return [self._receive_one(link, arrival, None)]
-        # `accept` may query the database, so it runs while we hold no connection.
-        with database.connect() as link:
-            if seen := journal.glance(link, arrival.key):
-                return [self._receive_again(link, arrival, seen)]
-        record = arrival.first_record()
-        with database.connect() as link:
-            return [self._receive_one(link, arrival, record)]
-
-    def _receive_one(self, link: Link, arrival: Arrival, record: Record | None) -> Receipt:
-        seen = None if record else journal.glance(link, arrival.key)
-        if seen is None:
-            try:
-                if receipt := self._first_sight(link, arrival, record or arrival.first_record()):
-                    return receipt
-            except InProgress:
-                return self._busy(link, arrival)
-            seen = _stored(journal.glance(link, arrival.key))
-        return self._receive_again(link, arrival, seen)
-
-    def _first_sight(self, link: Link, arrival: Arrival, record: Record) -> Receipt | None:
-        """``None`` if another delivery stored it first."""
-        if record.state is State.PENDING:
-            result = self.dispatcher.first_attempt(link, arrival.channel, record)
-            return _receipt(result) if result else None
-        if not journal.add(link, record):
-            return None
-        _log_unrun(record)
-        return Receipt(Verdict.ACCEPTED, record.state)
-
-    def _receive_again(self, link: Link, arrival: Arrival, seen: Glance) -> Receipt:
-        return self._conflict(link, arrival, seen) or self._resume(link, arrival, seen.state)
-
-    def _receive_batch(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         if not arrivals:
             return []
-        dispatcher = self.dispatcher
-        keys = [arrival.key for arrival in arrivals]
-        with dispatcher.database.connect() as link:
-            seen = journal.glances(link, keys)
+        if len(arrivals) == 1:
+            receipts = [self._receive_one(arrivals[0])]
+        else:
+            receipts = self._receive_batch(arrivals)
+        return _enqueue(arrivals, receipts)
+
+    def admit(self, arrivals: Sequence[Arrival]) -> list[Admission]:
+        """Store what is new in one commit, and keep conflicts. Runs no handler."""
+        database, settings = self.dispatcher.database, self.dispatcher.settings
+        with database.connect() as link:
+            seen = journal.glances(link, [arrival.key for arrival in arrivals])
         new: dict[str, Record] = {}
+        head_start = now() + settings.wait_after(1)
         for arrival in arrivals:
             if arrival.key not in seen and arrival.key not in new:
                 record = new[arrival.key] = arrival.first_record()
-                if record.state is State.PENDING:
-                    record.due_at = dispatcher.rescue_time()
-        with dispatcher.database.connect() as link:
+                if record.due_at and not arrival.channel.defer:
+                    # The caller is about to run it. A worker steps in only if it does not.
+                    record.due_at = head_start + timedelta(microseconds=len(new))
+        admissions = []
+        with database.connect() as link:
             if new:
                 journal.add_all(link, list(new.values()))
                 seen |= journal.glances(link, list(new))
-            conflicts = [self._conflict(link, it, _stored(seen.get(it.key))) for it in arrivals]
-        settled: dict[str, Receipt] = {}
-        for arrival, conflict in zip(arrivals, conflicts, strict=True):
-            if not conflict and arrival.key not in settled:
-                state = seen[arrival.key].state
-                settled[arrival.key] = self._settle(arrival, state, new.get(arrival.key))
-        receipts, told = [], set()
-        for key, conflict in zip(keys, conflicts, strict=True):
-            receipts.append(conflict or (_repeated(settled[key]) if key in told else settled[key]))
-            if not conflict:
-                told.add(key)
+            for arrival in arrivals:
+                found = _stored(seen.get(arrival.key))
+                is_conflict = self._keep_if_conflict(link, arrival, found)
+                ours = None if is_conflict else new.pop(arrival.key, None)
+                if ours:
+                    _log_stored(ours)
+                admissions.append(Admission(found.state, ours is not None, is_conflict))
+        return admissions
+
+    def _receive_one(self, arrival: Arrival) -> Receipt:
+        database = self.dispatcher.database
+        with database.connect() as link:
+            if seen := journal.glance(link, arrival.key):
+                return self._receive_again(link, arrival, seen)
+            if not arrival.channel.accept:
+                return self._first_sight(link, arrival, arrival.first_record())
+        # `accept` may query the database, so it runs while we hold no connection.
+        record = arrival.first_record()
+        with database.connect() as link:
+            return self._first_sight(link, arrival, record)
+
+    def _first_sight(self, link: Link, arrival: Arrival, record: Record) -> Receipt:
+        if record.state is State.PENDING and not arrival.channel.defer:
+            try:
+                if result := self.dispatcher.first_attempt(link, arrival.channel, record):
+                    return _receipt(result)
+            except InProgress:
+                return self._busy(link, arrival)
+        elif journal.add(link, record):
+            _log_stored(record)
+            return Receipt(Verdict.ACCEPTED, record.state)
+        # Another delivery stored it first.
+        return self._receive_again(link, arrival, _stored(journal.glance(link, arrival.key)))
+
+    def _receive_again(self, link: Link, arrival: Arrival, seen: Glance) -> Receipt:
+        if self._keep_if_conflict(link, arrival, seen):
+            return Receipt(Verdict.CONFLICT)
+        return _without_running(arrival, seen.state) or self._resume(link, arrival, seen.state)
+
+    def _receive_batch(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
+        receipts: list[Receipt] = []
+        first_receipts: dict[str, Receipt] = {}
+        for arrival, admission in zip(arrivals, self.admit(arrivals), strict=True):
+            if admission.is_conflict:
+                receipts.append(Receipt(Verdict.CONFLICT))
+            elif arrival.key in first_receipts:
+                receipts.append(first_receipts[arrival.key])
+            else:
+                receipts.append(self._settle(arrival, admission))
+                first_receipts[arrival.key] = receipts[-1]
         return receipts
 
-    def _settle(self, arrival: Arrival, state: State, new: Record | None) -> Receipt:
+    def _settle(self, arrival: Arrival, admission: Admission) -> Receipt:
         """One event of a stored batch."""
-        if new and new.state is not State.PENDING:
-            _log_unrun(new)
+        state = admission.state
+        if admission.is_new and (state is not State.PENDING or arrival.channel.defer):
             return Receipt(Verdict.ACCEPTED, state)
-        if _needs_nothing(arrival, state):
-            return _duplicate(arrival, state)
-        with self.dispatcher.event_context(), self.dispatcher.database.connect() as link:
+        if receipt := _without_running(arrival, state):
+            return receipt
+        with self.dispatcher.database.connect() as link:
             return self._resume(link, arrival, state)
 
-    def _conflict(self, link: Link, arrival: Arrival, seen: Glance) -> Receipt | None:
-        if seen.digest == arrival.digest or _provider_sees_no_difference(link, arrival):
-            return None
+    def _keep_if_conflict(self, link: Link, arrival: Arrival, seen: Glance) -> bool:
+        if seen.digest == arrival.digest or provider_sees_no_difference(link, arrival):
+            return False
         record = arrival.conflict_record()
         journal.add(link, record)
         detail = "arrived again with different content, which is kept as a conflict"
         log_event(logging.ERROR, record, "conflict", detail)
-        return Receipt(Verdict.CONFLICT)
+        return True
 
     def _resume(self, link: Link, arrival: Arrival, state: State) -> Receipt:
         """An event that is stored already, and may have handlers left to run."""
-        if _needs_nothing(arrival, state):
-            return _duplicate(arrival, state)
+        channel, key = arrival.channel, arrival.key
         content = arrival.record().content if state is State.IGNORED else None
         try:
-            result = self.dispatcher.attempt(
-                link, arrival.channel, arrival.key, REDELIVERY, content
-            )
+            if channel.defer:
+                result = self.dispatcher.requeue(link, channel, key, content)
+            else:
+                result = self.dispatcher.attempt(link, channel, key, REDELIVERY, content)
         except InProgress:
             return self._busy(link, arrival)
         if result is None:
-            raise Unavailable("the event was pruned while it was being delivered")
+            raise Unavailable(_VANISHED)
         if not result.ran and result.record.state in FINISHED:
             return _duplicate(arrival, result.record.state)
         return _receipt(result)
 
     def _busy(self, link: Link, arrival: Arrival) -> Receipt:
         seen = journal.glance(link, arrival.key)
-        if seen and (conflict := self._conflict(link, arrival, seen)):
-            return conflict
-        if seen and _needs_nothing(arrival, seen.state):
-            return _duplicate(arrival, seen.state)
-        return Receipt(Verdict.BUSY)
+        if seen and self._keep_if_conflict(link, arrival, seen):
+            return Receipt(Verdict.CONFLICT)
+        return (seen and _without_running(arrival, seen.state)) or Receipt(Verdict.BUSY)
 
 
-def _needs_nothing(arrival: Arrival, state: State) -> bool:
-    if state is State.IGNORED:
-        return not arrival.channel.matching(arrival.parsed.type)
-    return state in FINISHED or arrival.defect is not None
+def _without_running(arrival: Arrival, state: State) -> Receipt | None:
+    """The receipt for a known event, if its state alone settles it."""
+    if state is State.IGNORED and arrival.channel.matching(arrival.parsed.type):
+        return None
+    if state in FINISHED or arrival.defect or (state in WAITING and arrival.channel.defer):
+        return _duplicate(arrival, state)
+    return None
 
 
-def _provider_sees_no_difference(link: Link, arrival: Arrival) -> bool:
+def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Receipt]:
+    """Hand unfinished events to the source's task queue. Their rows are committed by now."""
+    defer = arrivals[0].channel.defer
+    if not callable(defer):
+        return receipts
+    pairs = zip(arrivals, receipts, strict=True)
+    unfinished = {it.key: it for it, got in pairs if got.state in UNFINISHED and not it.defect}
+    for key, arrival in unfinished.items():
+        try:
+            defer(key)
+        except Exception:
+            source, event_id = arrival.channel.name, arrival.parsed.id
+            extra = fields(source, "not queued", event_id)
+            log.exception("%s event %r: the defer function raised", source, event_id, extra=extra)
+            return [*receipts, Receipt(Verdict.NOT_QUEUED)]
+    return receipts
+
+
+def provider_sees_no_difference(link: Link, arrival: Arrival) -> bool:
     first = journal.load(link, arrival.key)
     if not (first and first.content and first.type == arrival.parsed.type):
         return False
@@ -171,7 +212,7 @@ def _provider_sees_no_difference(link: Link, arrival: Arrival) -> bool:
 
 def _stored(seen: Glance | None) -> Glance:
     if seen is None:
-        raise Unavailable("the event was pruned while it was being delivered")
+        raise Unavailable(_VANISHED)
     return seen
 
 
@@ -180,23 +221,18 @@ def _duplicate(arrival: Arrival, state: State) -> Receipt:
         source, event_id = arrival.channel.name, arrival.parsed.id
         extra = fields(source, "duplicate", event_id)
         log.info("%s event %r: duplicate", source, event_id, extra=extra)
-    return Receipt(Verdict.DUPLICATE, state)
-
-
-def _repeated(first: Receipt) -> Receipt:
-    """For an event that stands twice in one batch."""
-    return Receipt(Verdict.DUPLICATE, first.state) if first.verdict is Verdict.ACCEPTED else first
+    return Receipt(Verdict.ACCEPTED if state in WAITING else Verdict.DUPLICATE, state)
 
 
 def _receipt(result: Result) -> Receipt:
     state = result.record.state
     if result.raised(Outcome.FAILED):
-        return Receipt(Verdict.FAILED, state, result=result)
+        return Receipt(Verdict.FAILED, state)
     if result.raised(Outcome.RETRY):
-        return Receipt(Verdict.NOT_YET, state, result.retry_after, result)
-    return Receipt(Verdict.ACCEPTED, state, result=result)
+        return Receipt(Verdict.NOT_YET, state, result.retry_after)
+    return Receipt(Verdict.ACCEPTED, state)
 
 
-def _log_unrun(record: Record) -> None:
+def _log_stored(record: Record) -> None:
     level = logging.ERROR if record.defect else logging.INFO
-    log_event(level, record, record.state.value, record.defect or "")
+    log_event(level, record, record.state.value, record.defect or f"stored as {record.state}")

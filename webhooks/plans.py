@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .channel import Channel
-from .records import UNFINISHED, Outcome, Record, State
+from .records import UNFINISHED, WAITING, Outcome, Record, State, now
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,11 @@ class Plan:
     replay: str | None = None
     handler: str | None = None
     force: bool = False
+    due_only: bool = False
 
     def covers(self, record: Record) -> bool:
+        if self.due_only and not (record.due_at and record.due_at <= now()):
+            return False
         return record.state in self.states and not record.defect
 
     def handlers(self, channel: Channel, record: Record) -> list[str]:
@@ -36,6 +39,8 @@ class Plan:
 
 
 REDELIVERY = Plan((*UNFINISHED, State.IGNORED))
+TASK = Plan(WAITING)
+DUE = Plan(WAITING, due_only=True)
 
 
 def replay_plan(

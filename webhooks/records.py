@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from .text import wildcard
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -106,3 +108,14 @@ class Selection:
     states: tuple[State, ...] = ()
     since: datetime | None = None
     until: datetime | None = None
+
+    def matches(self, record: Record) -> bool:
+        return (
+            (not self.states or record.state in self.states)
+            and record.source in self.sources
+            and (not self.ids or record.id in self.ids)
+            and self.tenant in (None, record.tenant)
+            and (not self.types or any(wildcard(it).match(record.type) for it in self.types))
+            and not (self.since and record.received_at < self.since)
+            and not (self.until and record.received_at > self.until)
+        )

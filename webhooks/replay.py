@@ -1,14 +1,12 @@
 """Running stored events again, for the command line and the dashboard alike."""
 
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from .channel import Channel
-from .dispatch import Dispatcher, Result
+from .dispatch import Dispatcher
 from .errors import InProgress
-from .failures import summary
 from .plans import Plan
-from .records import Record, State
+from .records import Content, Record, State
 
 
 @dataclass(frozen=True)
@@ -23,40 +21,33 @@ class Report:
     ok: bool = True
 
 
-def replay(
+def replay_one(
     dispatcher: Dispatcher,
-    channels: Mapping[str, Channel],
-    records: Iterable[Record],
+    channel: Channel,
+    record: Record,
     plan: Plan,
-    *,
     dry_run: bool = False,
-) -> Iterator[Report]:
-    for record in records:
-        channel = channels[record.source]
-        names = plan.handlers(channel, record)
-        if not names:
-            yield _skipped(record, plan)
-        elif record.pruned:
-            yield _pruned(record)
-        elif dry_run:
-            yield Report(record, "would run", handlers=names)
-        else:
-            try:
-                result = dispatcher.process(channel, record.key, plan)
-            except InProgress:
-                yield busy(record)
-            else:
-                yield report_of(result, plan) if result else _pruned(record)
-
-
-def report_of(result: Result, plan: Plan) -> Report:
-    record = result.record
+    content: Content | None = None,
+) -> Report:
+    """``record`` is from a listing. ``content`` stands in for a pruned payload."""
+    names = plan.handlers(channel, record)
+    if not names:
+        return _skipped(record, plan)
+    if record.pruned and not content:
+        return _pruned(record)
+    if dry_run:
+        return Report(record, "would run", handlers=names)
+    try:
+        result = dispatcher.process(channel, record.key, plan, content)
+    except InProgress:
+        return busy(record)
+    if result is None or result.record.pruned:
+        return _pruned(record)
     if result.errors:
-        detail = "; ".join(f"{name}: {summary(error)}" for name, error in result.errors.items())
-        return Report(record, "failed", detail, result.ran, ok=False)
+        return Report(result.record, "failed", result.complaint, result.ran, ok=False)
     if result.ran:
-        return Report(record, "ran", handlers=result.ran)
-    return _pruned(record) if record.pruned else _skipped(record, plan)
+        return Report(result.record, "ran", handlers=result.ran)
+    return _skipped(result.record, plan)
 
 
 def busy(record: Record) -> Report:
@@ -69,7 +60,7 @@ def _pruned(record: Record) -> Report:
 
 
 def _skipped(record: Record, plan: Plan) -> Report:
-    if record.defect:
+    if record.defect and record.state is State.DEAD:
         return Report(record, "failed", f"not an event: {record.defect}", ok=False)
     if record.state is State.DISCARDED:
         detail = "a discarded event runs only by its ID, with --force"

@@ -26,6 +26,20 @@ def unsigned(
     return delivery
 
 
+def as_delivered(
+    provider: Provider, exported: Mapping[str, Any], event_id: str | None, event_type: str | None
+) -> Delivery:
+    """A line of an export, under its own ID and type unless others are given."""
+    if "payload" not in exported:
+        raise NotAnEvent("its payload was pruned before the export")
+    delivery = provider._compose(exported["payload"], event_id, event_type)
+    named = provider._compose(
+        exported["payload"], event_id or exported.get("id"), event_type or exported.get("type")
+    )
+    # The body holds its own ID already; only headers can have lost it.
+    return replace(delivery, headers=named.headers)
+
+
 def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:
     return {provider._tenant_header: tenant} if provider._tenant_header and tenant else {}
 

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, time, timedelta
 from fnmatch import translate
+from functools import lru_cache
 
 
 def printable(text: str) -> str:
@@ -24,6 +25,7 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:head]}…{text[head + 1 - limit :]}"
 
 
+@lru_cache
 def wildcard(pattern: str) -> re.Pattern[str]:
     """A regular expression for ``pattern``, in which only ``*`` is special."""
     return re.compile(translate(re.sub(r"[?\[]", r"[\g<0>]", pattern)))

@@ -5,10 +5,22 @@ from collections.abc import Callable
 import click
 
 from ..runtime import Runtime
-from . import browse, replay, upkeep
+from . import browse, monitor, replay, send, upkeep, work
 from .command import bind
 
-_COMMANDS = [browse.list_events, browse.show, replay.replay, upkeep.migrate]
+_COMMANDS = [
+    browse.list_events,
+    browse.show,
+    replay.replay,
+    replay.export,
+    send.send,
+    work.work,
+    upkeep.prune,
+    upkeep.discard,
+    monitor.status,
+    monitor.check,
+    upkeep.migrate,
+]
 
 
 def add_commands(group: click.Group, runtime: Callable[[], Runtime]) -> None:

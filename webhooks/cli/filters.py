@@ -1,6 +1,6 @@
 """The options that choose events, and finding the events that IDs name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import wraps
@@ -86,6 +86,17 @@ def sources_named(runtime: Runtime, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(named) or tuple(runtime.channels)
 
 
+def chosen(runtime: Runtime, selection: Selection) -> Iterable[Record]:
+    """Oldest first."""
+    if selection.ids:
+        return resolve(runtime, selection)
+    return search.find(runtime.database, selection)
+
+
+def count(runtime: Runtime, selection: Selection) -> int:
+    return sum(1 for _ in chosen(runtime, selection))
+
+
 def resolve(runtime: Runtime, selection: Selection) -> list[Record]:
     """What the selection's IDs name, oldest first, each being the ID or the key of one event."""
     records: dict[str, Record] = {}
@@ -102,7 +113,7 @@ def resolve(runtime: Runtime, selection: Selection) -> list[Record]:
 
 
 def _find(runtime: Runtime, selection: Selection) -> list[Record]:
-    return list(search.find(runtime.database, selection, newest_first=False))
+    return list(search.find(runtime.database, selection))
 
 
 def _ambiguity(name: str, candidates: list[Record]) -> str:

@@ -1,61 +1,130 @@
-"""``replay``."""
+"""``replay`` and ``export``."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
+from typing import TextIO
 
 import click
 
-from ..plans import replay_plan
-from ..records import Record, State
-from ..replay import Report
-from ..replay import replay as replay_stored
+from ..documents import documents
+from ..exports import export_line
+from ..imports import Importer
+from ..plans import Plan, replay_plan
+from ..records import Selection, State
+from ..replay import replay_one
 from ..runtime import Runtime
-from ..store import search
+from ..store import journal
+from ..text import counted
 from . import terminal
-from .command import examples, json_option
-from .filters import Filters, resolve, with_filters
-from .terminal import safe, status
+from .command import JSON_FILE, examples, json_option
+from .filters import Filters, chosen, count, with_filters
+from .reports import print_reports
 
 
-@click.command(epilog=examples("replay", "replay evt_123", "replay --state dead --since 12h"))
+@click.command(
+    epilog=examples(
+        "replay                                  # all that failed or died",
+        "replay --state dead --since 12h --dry-run",
+        "replay --handler send_receipt --since 7d    # a new handler catches up",
+        "replay --file events.jsonl",
+        "replay --file stripe-list.json --source stripe",
+    )
+)
 @with_filters
+@click.option("--handler", metavar="NAME", help="Run just this one, for done events too.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Run handlers that have succeeded, again. With --file: only take events so old that "
+    "their IDs may have been pruned.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before --force.")
+@click.option("--dry-run", is_flag=True, help="Say what would run, and change nothing.")
+@click.option("--file", type=JSON_FILE, help="An export, or with --source a provider's JSON.")
 @json_option
-def replay(runtime: Runtime, filters: Filters, as_json: bool) -> None:
-    """Run stored events again, oldest first.
+def replay(
+    runtime: Runtime,
+    filters: Filters,
+    handler: str | None,
+    force: bool,
+    yes: bool,
+    dry_run: bool,
+    file: TextIO | None,
+    as_json: bool,
+) -> None:
+    """Run stored events again, oldest first, or store and run those in a file.
 
-    Handlers that have succeeded are skipped. With no ID or filter it takes the failed and dead
-    events.
+    Handlers that have succeeded are skipped, so nothing takes effect twice. With no ID or filter
+    it takes the failed and dead events.
     """
     selection = filters.selection
-    if not filters.given:
+    if handler is not None:
+        _check_handler(runtime, selection.sources, handler)
+    ask = force and not (yes or dry_run)
+    if file:
+        if ask:
+            if file.name == "<stdin>":
+                raise click.UsageError("With --file -, --force needs --yes: it cannot ask.")
+            _confirm("Events whose IDs were pruned may take effect a second time.")
+        only_source = runtime.channels[filters.sources[0]] if len(filters.sources) == 1 else None
+        importer = Importer(
+            runtime.inbox,
+            runtime.channels,
+            selection,
+            only_source,
+            replay_plan("file", handler=handler),
+            admit_old=force,
+            dry_run=dry_run,
+        )
+        imported = terminal.tracked(importer.run(documents(file)), "Replaying")
+        print_reports(imported, as_json=as_json, name_skipped=False, nothing="No events found.")
+        return
+    if not filters.given and not handler:
         selection = replace(selection, states=(State.FAILED, State.DEAD))
-    records: Iterable[Record] = (
-        resolve(runtime, selection)
-        if selection.ids
-        else search.find(runtime.database, selection, newest_first=False)
+    plan = replay_plan("cli", handler=handler, force=force, by_id=bool(selection.ids))
+    if ask and (number := _runnable(runtime, selection, plan)):
+        _confirm(
+            f"Handlers will run again for {counted(number, 'event')}, repeating their effects."
+        )
+    records = terminal.tracked(
+        chosen(runtime, selection), "Replaying", lambda: count(runtime, selection)
     )
-    reports = replay_stored(runtime.dispatcher, runtime.channels, records, replay_plan("cli"))
-    _print_reports(terminal.tracked(reports, "Replaying"), as_json, bool(selection.ids))
+    reports = (
+        replay_one(runtime.dispatcher, runtime.channels[record.source], record, plan, dry_run)
+        for record in records
+    )
+    print_reports(
+        reports, as_json=as_json, name_skipped=bool(selection.ids), nothing="Nothing to replay."
+    )
 
 
-def _print_reports(reports: Iterable[Report], as_json: bool, name_skipped: bool) -> None:
-    out, counts, failed = terminal.console(), Counter[str](), False
-    for report in reports:
-        counts[report.result] += 1
-        failed |= not report.ok
-        record = report.record
-        if as_json:
-            extra = {"result": report.result, "handlers": report.handlers, "detail": report.detail}
-            terminal.print_json({**terminal.as_json(record), **extra})
-        elif name_skipped or report.result != "skipped":
-            detail = report.detail or ", ".join(report.handlers)
-            line = safe(f"{record.source} {record.id}  {record.state}  ") + safe(detail, "dim")
-            word = status(report.result)
-            word.pad_right(9 - len(word))
-            out.print(word, line, soft_wrap=True)
-    if not as_json:
-        totals = ", ".join(f"{count:,} {result}" for result, count in counts.items())
-        print(f"{totals}." if counts else "Nothing to replay.")
-    if failed:
-        raise SystemExit(1)
+def _check_handler(runtime: Runtime, sources: tuple[str, ...], handler: str) -> None:
+    known = {name for source in sources for name in runtime.channels[source].handlers.by_name}
+    if handler not in known:
+        names = ", ".join(sorted(known)) or "none"
+        raise click.UsageError(f"There is no handler named {handler!r}. Handlers: {names}.")
+
+
+def _runnable(runtime: Runtime, selection: Selection, plan: Plan) -> int:
+    records = chosen(runtime, selection)
+    return sum(1 for each in records if plan.handlers(runtime.channels[each.source], each))
+
+
+def _confirm(warning: str) -> None:
+    click.confirm(f"{warning} Go on?", abort=True, err=True)
+
+
+@click.command(
+    epilog=examples("export --since 7d > week.jsonl", "export --conflicts > conflicts.jsonl")
+)
+@with_filters
+@click.option("--conflicts", is_flag=True, help="Write the conflicts out, as events.")
+def export(runtime: Runtime, filters: Filters, conflicts: bool) -> None:
+    """Write events to standard output as JSON Lines, for `replay --file`."""
+    selection = filters.selection
+    if conflicts:
+        selection = replace(selection, states=(State.CONFLICT,))
+    listed = terminal.tracked(
+        chosen(runtime, selection), "Exporting", lambda: count(runtime, selection)
+    )
+    for record in journal.with_content(runtime.database, listed):
+        print(export_line(record))

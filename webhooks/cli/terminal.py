@@ -18,9 +18,9 @@ from ..text import absolute, printable, relative
 T = TypeVar("T")
 
 _COLOURS = {
-    "green": ("done", "succeeded", "ran", "ok"),
-    "yellow": ("failed", "retry", "busy", "pruned"),
-    "red": ("dead", "gave up", "conflict", "refused"),
+    "green": ("done", "succeeded", "ran"),
+    "yellow": ("failed", "retry", "busy", "pruned", "too old"),
+    "red": ("dead", "gave up", "conflict"),
     "cyan": ("pending", "would run"),
 }
 _ROWS_A_TABLE = 500
@@ -89,7 +89,7 @@ def as_json(record: Record) -> dict[str, Any]:
 
 def note(message: str) -> None:
     """For a person, beside output that a program may be reading."""
-    print(printable(message), file=sys.stderr)
+    sys.stderr.write(f"{printable(message)}\n")
 
 
 def tracked(items: Iterable[T], label: str, total: Callable[[], int] | None = None) -> Iterator[T]:

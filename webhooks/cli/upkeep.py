@@ -1,12 +1,56 @@
-"""``migrate``."""
+"""``prune``, ``discard`` and ``migrate``."""
+
+from collections import Counter
+from dataclasses import replace
 
 import click
 
+from .. import retention
+from ..records import UNFINISHED, State
 from ..runtime import Runtime
 from ..store import schema
 from ..store.database import DATABASE_ERRORS
+from ..text import counted
 from . import terminal
 from .command import examples
+from .filters import Filters, chosen, count, source_option, sources_named, with_filters
+from .reports import print_reports
+
+
+@click.command(epilog=examples("prune", "prune --source stripe"))
+@source_option
+def prune(runtime: Runtime, source: tuple[str, ...]) -> None:
+    """Drop the payloads, and later the IDs, of old finished events; and expired keys.
+
+    WEBHOOKS_KEEP_PAYLOADS and WEBHOOKS_KEEP_IDS say how old. An ID without its payload still
+    stops a duplicate. Unfinished events and conflicts are never touched.
+    """
+    dropped = Counter[str]()
+    batches = retention.prune(runtime.database, runtime.settings, sources_named(runtime, source))
+    for what, number in terminal.tracked(batches, "Pruning, in batches"):
+        dropped[what] += number
+    payloads, ids, keys = (counted(dropped[what], what) for what in ("payload", "ID", "key"))
+    print(f"Dropped {payloads}, {ids} and {keys}.")
+
+
+@click.command(epilog=examples("discard evt_123", "discard --state conflict --source stripe"))
+@with_filters
+def discard(runtime: Runtime, filters: Filters) -> None:
+    """Give up on unfinished events, and delete conflicts.
+
+    A discarded event keeps its payload and its ID, so a redelivery runs nothing.
+    """
+    if not filters.given:
+        raise click.UsageError("Name the events: give IDs or a filter, such as --state dead.")
+    selection = filters.selection
+    if not selection.states:
+        states = tuple(State) if selection.ids else (*UNFINISHED, State.CONFLICT)
+        selection = replace(selection, states=states)
+    records = terminal.tracked(
+        chosen(runtime, selection), "Discarding", lambda: count(runtime, selection)
+    )
+    reports = retention.discard(runtime.database, records)
+    print_reports(reports, name_skipped=bool(selection.ids), nothing="Nothing to discard.")
 
 
 @click.command(epilog=examples("migrate", "migrate --sql > upgrade.sql"))

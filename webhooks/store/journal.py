@@ -1,6 +1,8 @@
 """Storing events and what becomes of them: the statements of a delivery, built once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,19 +10,21 @@ import sqlalchemy as sa
 from ..errors import InProgress
 from ..records import Content, Failure, Glance, Record, State
 from . import rows
+from .database import Database
 from .link import Link
 from .tables import events, failures, pieces
 
 _KEYS_A_STATEMENT = 500
+_WHOLE_ROWS_A_STATEMENT = 20
 _BYTES_A_STATEMENT = 2 * rows.PIECE_BYTES
 
 _THIS = events.c.event_key == sa.bindparam("key")
+_THESE = events.c.event_key.in_(sa.bindparam("keys", expanding=True))
 _UNCHANGED = sa.and_(_THIS, events.c.version == sa.bindparam("expected"))
 _GLANCE = sa.select(events.c.state, events.c.digest).where(_THIS)
-_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest).where(
-    events.c.event_key.in_(sa.bindparam("keys", expanding=True))
-)
+_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest).where(_THESE)
 _LOAD = sa.select(events).where(_THIS)
+_LOAD_MANY = sa.select(events).where(_THESE)
 _CLAIM = sa.select(events.c.version).where(_UNCHANGED).with_for_update(skip_locked=True)
 _SAVE = sa.update(events).where(_UNCHANGED)
 _FAILURES = (
@@ -55,7 +59,19 @@ def glances(link: Link, keys: Sequence[str]) -> dict[str, Glance]:
 
 def load(link: Link, key: str) -> Record | None:
     found = link.read(_LOAD, {"key": key})
-    return rows.to_record(link, found[0]) if found else None
+    return rows.to_record(found[0], rows.unpack(rows.all_pieces(link, found[0]))) if found else None
+
+
+def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Record]:
+    """The records read again, whole, a few at a time."""
+    remaining = iter(listed)
+    while keys := [record.key for record in islice(remaining, _WHOLE_ROWS_A_STATEMENT)]:
+        with database.connect() as link:
+            found = {row.event_key: row for row in link.read(_LOAD_MANY, {"keys": keys})}
+            packed = {key: rows.all_pieces(link, row) for key, row in found.items()}
+        # Inflated one by one, since each may be many megabytes.
+        for key in filter(found.__contains__, keys):
+            yield rows.to_record(found[key], rows.unpack(packed[key]))
 
 
 def add(link: Link, record: Record, *, durable: bool = True) -> bool:
@@ -108,17 +124,28 @@ def claim(link: Link, record: Record) -> None:
         raise Superseded("Someone else is working on this event right now.")
 
 
-def save(link: Link, record: Record, restored: Content | None = None) -> None:
+@contextmanager
+def changing(link: Link, record: Record, *, durable: bool = True) -> Iterator[None]:
+    """A transaction that holds the event. Use it under ``link.lock``."""
+    with link.transaction(durable=durable):
+        claim(link, record)
+        yield
+
+
+def save(link: Link, record: Record, spare: Content | None = None) -> None:
     """Write ``record``'s progress over the version that it was read at, and no other.
 
     In a handler's transaction this is what makes the effect unique: of two runs that began from
     one version, only one can commit, even if a lock has failed.
+
+    ``spare`` content is stored if the event's own has been pruned.
     """
     expected = record.version
     record.version += 1
     values = {"key": record.key, "expected": expected, **rows.progress(record)}
-    packed = rows.pack(restored) if restored else []
-    if packed:
+    packed = []
+    if spare and record.pruned:
+        record.content, record.pruned, packed = spare, False, rows.pack(spare)
         values["content"] = packed[0]
     if not link.write(_SAVE, values):
         raise Superseded("Someone else has changed this event meanwhile.")

@@ -1,11 +1,81 @@
-"""Deleting what is stored."""
+"""Deleting what is stored, in batches small enough to hold up no delivery."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
+from ..records import FINISHED, State, now
+from .database import Database
 from .link import Link
+from .search import Position, after_position
 from .tables import events, failures, horizons, keys, pieces
+
+BATCH = 500
+
+_HAS_PAYLOAD = events.c.content.is_not(None)
+
+
+def drop_ids(database: Database, source: str, before: datetime) -> Iterator[int]:
+    for state, batch in _finished_batches(database, source, before):
+        batch_keys, newest = [row.event_key for row in batch], batch[-1].received_at
+        horizon = horizons.c.source == source
+        with database.connect() as link, link.transaction():
+            link.add_new(horizons, {"source": source, "received_at": newest})
+            behind = horizons.c.received_at < newest
+            link.write(sa.update(horizons).where(horizon, behind).values(received_at=newest))
+            count = link.write(sa.delete(events).where(_still(state, batch_keys)))
+            _drop_what_lost_its_payload(link, batch_keys)
+        yield count
+
+
+def drop_payloads(database: Database, source: str, before: datetime) -> Iterator[int]:
+    for state, batch in _finished_batches(database, source, before, _HAS_PAYLOAD):
+        batch_keys = [row.event_key for row in batch]
+        # A new version, so that a replay that has read the payload cannot reopen the event.
+        emptied = sa.update(events).values(content=None, version=events.c.version + 1)
+        with database.connect() as link, link.transaction():
+            count = link.write(emptied.where(_still(state, batch_keys)))
+            _drop_what_lost_its_payload(link, batch_keys)
+        yield count
+
+
+def drop_expired_keys(database: Database) -> Iterator[int]:
+    expired = keys.c.expires_at <= now()
+    oldest = sa.select(keys.c.digest).where(expired).order_by(keys.c.expires_at).limit(BATCH)
+    while True:
+        with database.connect() as link:
+            if not (batch := [row.digest for row in link.read(oldest)]):
+                return
+            with link.transaction():
+                count = link.write(sa.delete(keys).where(keys.c.digest.in_(batch), expired))
+        yield count
+
+
+def drop_conflict(link: Link, key: str) -> None:
+    with link.transaction():
+        link.write(sa.delete(events).where(_still(State.CONFLICT, [key])))
+        _drop_what_lost_its_payload(link, [key])
+
+
+def horizons_of(link: Link) -> dict[str, datetime]:
+    """By source, when the newest event whose ID has been dropped was received."""
+    return {row.source: row.received_at for row in link.read(sa.select(horizons))}
+
+
+def anything_older(
+    link: Link, sources: Sequence[str], *, ids: datetime, payloads: datetime, expiry: datetime
+) -> bool:
+    finished = sa.select(events.c.seq).where(
+        events.c.source.in_(sources), events.c.state.in_([state.value for state in FINISHED])
+    )
+    queries: list[sa.Select[Any]] = [
+        finished.where(events.c.received_at < ids),
+        finished.where(events.c.received_at < payloads, _HAS_PAYLOAD),
+        sa.select(keys.c.kind).where(keys.c.expires_at < expiry),
+    ]
+    return any(link.read(query.limit(1)) for query in queries)
 
 
 def forget_everything(link: Link, sources: Sequence[str]) -> None:
@@ -17,3 +87,36 @@ def forget_everything(link: Link, sources: Sequence[str]) -> None:
         link.write(sa.delete(events).where(ours))
         link.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
         link.write(sa.delete(keys))
+
+
+def _finished_batches(
+    database: Database, source: str, before: datetime, *conditions: sa.ColumnElement[bool]
+) -> Iterator[tuple[State, Sequence[Any]]]:
+    for state in FINISHED:
+        query = sa.select(events.c.event_key, events.c.received_at, events.c.seq).where(
+            events.c.source == source,
+            events.c.state == state.value,
+            events.c.received_at <= before,
+            *conditions,
+        )
+        after = None
+        while True:
+            with database.connect() as link:
+                batch = link.read(after_position(query, after).limit(BATCH))
+            if not batch:
+                break
+            yield state, batch
+            after = Position(batch[-1].received_at, batch[-1].seq)
+
+
+def _still(state: State, batch_keys: list[str]) -> sa.ColumnElement[bool]:
+    """An event may have been reopened since it was listed."""
+    return sa.and_(events.c.event_key.in_(batch_keys), events.c.state == state.value)
+
+
+def _drop_what_lost_its_payload(link: Link, batch_keys: list[str]) -> None:
+    """Tracebacks go too, because they may quote the payload."""
+    kept = sa.select(events.c.event_key).where(events.c.event_key.in_(batch_keys), _HAS_PAYLOAD)
+    lost = list(set(batch_keys) - {row.event_key for row in link.read(kept)})
+    for table in (pieces, failures):
+        link.write(sa.delete(table).where(table.c.event_key.in_(lost)))

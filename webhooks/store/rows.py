@@ -32,11 +32,16 @@ def pack(content: Content) -> list[bytes]:
     return [packed[start : start + PIECE_BYTES] for start in range(0, len(packed), PIECE_BYTES)]
 
 
-def _unpack(link: Link, key: str, packed: bytes | None) -> Content | None:
+def all_pieces(link: Link, row: Any) -> bytes | None:
+    packed: bytes | None = row.content
+    if packed is not None and len(packed) == PIECE_BYTES:
+        packed += b"".join(piece.content for piece in link.read(_PIECES, {"key": row.event_key}))
+    return packed
+
+
+def unpack(packed: bytes | None) -> Content | None:
     if packed is None:
         return None
-    if len(packed) == PIECE_BYTES:
-        packed += b"".join(row.content for row in link.read(_PIECES, {"key": key}))
     inflater = zlib.decompressobj()
     headers, _, payload = inflater.decompress(packed).decode().partition("\n")
     # It is cut short if it was pruned between the two reads.
@@ -72,9 +77,8 @@ def to_row(record: Record, first_piece: bytes | None) -> dict[str, Any]:
     }
 
 
-def to_record(link: Link, row: sa.Row[Any]) -> Record:
+def to_record(row: Any, content: Content | None = None) -> Record:
     column = row._asdict()
-    content = _unpack(link, column["event_key"], column.get("content"))
     return Record(
         key=column["event_key"],
         source=column["source"],

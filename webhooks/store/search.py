@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,59 +11,96 @@ import sqlalchemy as sa
 
 from ..events import key_prefix
 from ..records import Record, Selection, State
-from ..text import wildcard
 from . import rows
 from .columns import escape
 from .database import Database
-from .link import Link
 from .tables import events
 
 PAGE = 500
+_DUE_PAGE = 200
 
 
 class Position(NamedTuple):
-    """An event's place in the order of arrival."""
+    """An event's place in an order by time."""
 
-    received_at: datetime
+    moment: datetime
     seq: int
 
 
-def find(database: Database, selection: Selection, *, newest_first: bool) -> Iterator[Record]:
+def find(
+    database: Database, selection: Selection, *, newest_first: bool = False
+) -> Iterator[Record]:
     """Every selected event, without its content. No connection is held between pages."""
-    after = None
+    return (record for _, record in find_after(database, selection, None, newest_first, PAGE))
+
+
+def oldest(database: Database, selection: Selection) -> Record | None:
+    return next((record for _, record in find_after(database, selection, None, False, 2)), None)
+
+
+def find_after(
+    database: Database, selection: Selection, after: Position | None, newest_first: bool, page: int
+) -> Iterator[tuple[Position, Record]]:
+    query = sa.select(*rows.SUMMARY).where(*_conditions(selection))
+    strands = [
+        _paged(database, query.where(*strand), events.c.received_at, after, newest_first, page)
+        for strand in _strands(selection)
+    ]
+    for position, row in heapq.merge(*strands, key=lambda each: each[0], reverse=newest_first):
+        # SQL only narrows: SQLite's LIKE ignores case, and MySQL's = ignores trailing spaces.
+        if selection.matches(record := rows.to_record(row)):
+            yield position, record
+
+
+def due(
+    database: Database, sources: Sequence[str], moment: datetime
+) -> Iterator[list[tuple[str, str]]]:
+    """Pages of (source, key), the longest due first."""
+    query = sa.select(events.c.source, events.c.event_key, events.c.due_at, events.c.seq)
+    query = query.where(events.c.due_at <= moment)
+    strands = [
+        _paged(
+            database, query.where(events.c.source == it), events.c.due_at, None, False, _DUE_PAGE
+        )
+        for it in sources
+    ]
+    merged = heapq.merge(*strands, key=lambda each: each[0])
+    while page := [(row.source, row.event_key) for _, row in islice(merged, _DUE_PAGE)]:
+        yield page
+
+
+def after_position(
+    query: sa.Select[Any],
+    after: Position | None,
+    time: sa.Column[datetime] = events.c.received_at,
+    descending: bool = False,
+) -> sa.Select[Any]:
+    seq = events.c.seq
+    if descending:
+        if after:
+            query = query.where(time <= after.moment, (time < after.moment) | (seq < after.seq))
+        return query.order_by(time.desc(), seq.desc())
+    if after:
+        query = query.where(time >= after.moment, (time > after.moment) | (seq > after.seq))
+    return query.order_by(time, seq)
+
+
+def _paged(
+    database: Database,
+    query: sa.Select[Any],
+    time: sa.Column[datetime],
+    after: Position | None,
+    descending: bool,
+    size: int,
+) -> Iterator[tuple[Position, Any]]:
     while True:
         with database.connect() as link:
-            records, after = page(link, selection, PAGE, newest_first=newest_first, after=after)
-        yield from records
-        if after is None:
+            page = link.read(after_position(query, after, time, descending).limit(size))
+        for row in page:
+            after = Position(getattr(row, time.name), row.seq)
+            yield after, row
+        if len(page) < size:
             return
-
-
-def page(
-    link: Link,
-    selection: Selection,
-    size: int,
-    *,
-    newest_first: bool,
-    after: Position | None = None,
-) -> tuple[list[Record], Position | None]:
-    """Up to ``size`` events, and where the next page starts if there is one."""
-    order = [events.c.received_at, events.c.seq]
-    query = sa.select(*rows.SUMMARY).where(*_conditions(selection)).limit(size + 1)
-    if after and newest_first:
-        query = query.where(order[0] <= after[0], (order[0] < after[0]) | (order[1] < after[1]))
-    elif after:
-        query = query.where(order[0] >= after[0], (order[0] > after[0]) | (order[1] > after[1]))
-    query = query.order_by(*(column.desc() if newest_first else column for column in order))
-    runs = [link.read(query.where(*strand)) for strand in _strands(selection)]
-    found = list(islice(heapq.merge(*runs, key=_position, reverse=newest_first), size + 1))
-    records = [rows.to_record(link, row) for row in found[:size]]
-    more = len(found) > size
-    return _exactly(selection, records), _position(found[size - 1]) if more else None
-
-
-def _position(row: sa.Row[Any]) -> Position:
-    return Position(row.received_at, row.seq)
 
 
 def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
@@ -71,17 +108,17 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     source, state = events.c.source, events.c.state
     states = [state == each.value for each in selection.states] or [state != State.CONFLICT.value]
     if selection.ids or selection.keys:
-        # Hidden from the planner, which might otherwise prefer an index on them to the unique one.
-        return [[source.concat("").in_(selection.sources), sa.or_(*states)]]
+        # So few that the unique index is best. `matches` does the rest.
+        return [[] if selection.states else states]
     return [[source == name, each] for name in selection.sources for each in states]
 
 
 def _conditions(selection: Selection) -> Iterator[sa.ColumnElement[bool]]:
+    key = events.c.event_key
     if selection.keys:
-        yield events.c.event_key.in_(selection.keys)
-    if selection.ids:
+        yield key.in_(selection.keys)
+    elif selection.ids:
         prefixes = map(key_prefix, selection.ids)
-        key = events.c.event_key
         yield sa.or_(*(key.between(it.ljust(64, "0"), it.ljust(64, "f")) for it in prefixes))
     if selection.tenant is not None:
         yield events.c.tenant == selection.tenant
@@ -98,15 +135,3 @@ def _type_like(pattern: str) -> sa.ColumnElement[bool]:
         return events.c.type == pattern
     like = re.sub("[%_!]", r"!\g<0>", escape(pattern)).replace("*", "%")
     return sa.type_coerce(events.c.type, sa.String).like(like, escape="!")
-
-
-def _exactly(selection: Selection, records: list[Record]) -> list[Record]:
-    """SQL only narrows: SQLite's LIKE ignores case, and MySQL's = ignores trailing spaces."""
-    patterns = [wildcard(each) for each in selection.types]
-    return [
-        record
-        for record in records
-        if (not selection.ids or record.id in selection.ids)
-        and selection.tenant in (None, record.tenant)
-        and (not patterns or any(pattern.match(record.type) for pattern in patterns))
-    ]

@@ -1,0 +1,68 @@
+"""Throwaway databases, empty or filled faster than deliveries could fill them."""
+
+import json
+import tempfile
+from contextlib import contextmanager
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from tests.services import new_database
+from webhooks.events import event_key
+from webhooks.records import Content, Outcome, Record, State, now
+from webhooks.runtime import runtimes
+from webhooks.store import rows, tables
+
+from . import payloads
+from .host import Model, toolkit
+
+_ROWS_A_COMMIT = 5000
+
+
+@contextmanager
+def database(kind):
+    """Yields the URL of a database with all tables made."""
+    with tempfile.TemporaryDirectory() as folder, new_database(kind, folder) as url:
+        app = toolkit(url)
+        with app.app_context():
+            (runtime,) = runtimes(app).values()
+            runtime.database.migrate()
+            Model.metadata.create_all(runtime.database.engine)
+            runtime.database.engine.dispose()
+        yield url
+
+
+def fill(url, count, state_of=lambda number: State.DONE, days=20):
+    """Rows as deliveries leave them, spread over ``days``. They share one 3 KB payload."""
+    (packed,) = rows.pack(Content(json.dumps(payloads.event("stock")), {}))
+    engine = sa.create_engine(url, poolclass=sa.NullPool)
+    step, end = timedelta(days=days) / count, now()
+
+    def row(number):
+        event_id, state = f"evt_stock_{number}", state_of(number)
+        outcome = Outcome.SUCCEEDED if state is State.DONE else Outcome.FAILED
+        record = Record(
+            key=(key := event_key("stripe", None, event_id)),
+            source="stripe",
+            tenant=None,
+            id=event_id,
+            type="payment_intent.succeeded",
+            digest=key,
+            occurred_at=None,
+            received_at=end - step * (count - number),
+            state=state,
+            attempts=1,
+            handlers={"credit": outcome},
+        )
+        return rows.to_row(record, packed)
+
+    with engine.connect() as connection:
+        if url.startswith("sqlite"):
+            connection.exec_driver_sql("PRAGMA cache_size = -500000")
+        for start in range(0, count, _ROWS_A_COMMIT):
+            numbers = range(start, min(start + _ROWS_A_COMMIT, count))
+            connection.execute(sa.insert(tables.events).inline(), list(map(row, numbers)))
+            connection.commit()
+    if url.startswith("postgresql"):  # as autovacuum would have, over those days
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql("VACUUM ANALYZE webhooks_events")

@@ -1,0 +1,91 @@
+"""``status`` and ``check``."""
+
+from collections.abc import Iterator
+
+import click
+from rich.table import Column
+from rich.text import Text
+from werkzeug.exceptions import BadRequest
+
+from .. import health
+from ..errors import ConfigurationError
+from ..records import UNFINISHED, Record, Selection, State
+from ..runtime import Runtime
+from ..store import census, search
+from ..text import printable
+from . import terminal
+from .command import examples, json_option
+from .filters import source_option, sources_named
+from .terminal import safe, when
+
+
+@click.command(epilog=examples("status", "status --source stripe --json"))
+@source_option
+@json_option
+def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
+    """Count events by source and state, and show the oldest unfinished one."""
+    sources = sources_named(runtime, source)
+    with runtime.database.connect() as link:
+        counts = census.counts(link, sources)
+    oldest = {name: _oldest_unfinished(runtime, name) for name in sources}
+    if as_json:
+        for name, record in oldest.items():
+            by_state = {state.value: counts[name, state] for state in State}
+            waiting = record and terminal.as_json(record)
+            terminal.print_json({"source": name, "counts": by_state, "oldest_unfinished": waiting})
+        return
+    columns = [Column("SOURCE"), *(Column(state.upper(), justify="right") for state in State)]
+    rows = [
+        [safe(name, "bold"), *(_count(counts[name, state], state) for state in State)]
+        for name in sources
+    ]
+    terminal.print_table(columns, rows)
+    if first := min(filter(None, oldest.values()), key=lambda it: it.received_at, default=None):
+        what = f"{first.source} {first.id}, {first.state}, received {when(first.received_at)}"
+        print(f"\nOldest unfinished: {printable(what)}")
+    else:
+        print("\nNothing is unfinished.")
+
+
+def _count(number: int, state: State) -> Text:
+    return safe(f"{number:,}", str(terminal.status(state).style) if number else "dim")
+
+
+def _oldest_unfinished(runtime: Runtime, source: str) -> Record | None:
+    return search.oldest(runtime.database, Selection(sources=(source,), states=UNFINISHED))
+
+
+@click.command(epilog=examples("check || echo 'webhooks need attention'"))
+@source_option
+def check(runtime: Runtime, source: tuple[str, ...]) -> None:
+    """Exit with 1 if anything needs a person.
+
+    That is: dead or overdue events, conflicts, overdue pruning, an outdated schema or a missing
+    CSRF exemption.
+    """
+    sources = sources_named(runtime, source)
+    problems = list(_csrf_problems(runtime))
+    try:
+        problems += health.problems(runtime.database, runtime.settings, sources)
+    except ConfigurationError as error:
+        problems.append(str(error))
+    for problem in problems:
+        terminal.console().print(safe(problem, "red"), soft_wrap=True)
+    if problems:
+        raise SystemExit(1)
+    terminal.console().print(safe("All is well.", "green"))
+
+
+def _csrf_problems(runtime: Runtime) -> Iterator[str]:
+    """Asks Flask-WTF's own hook what it would do with a delivery."""
+    app = runtime.app
+    hooks = app.before_request_funcs.get(None, [])
+    guards = [hook for hook in hooks if getattr(hook, "__module__", "").startswith("flask_wtf")]
+    for name, channel in runtime.channels.items():
+        path = runtime.path(name, "tenant" if callable(channel.secret) else None)
+        with app.test_request_context(path, method="POST"):
+            try:
+                for guard in guards:
+                    guard()
+            except (BadRequest, RuntimeError):  # the latter for want of a SECRET_KEY
+                yield f"{name}: Flask-WTF would refuse every delivery. Add csrf.exempt(hooks)."

@@ -1,0 +1,129 @@
+"""``send``."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TextIO
+from urllib.parse import urlsplit
+
+import click
+import requests
+
+from .. import sender, signer
+from ..channel import Channel
+from ..documents import Broken, documents
+from ..endpoint import tenant_url
+from ..errors import CannotSign, NotAnEvent
+from ..exports import is_export
+from ..imports import listed
+from ..providers.base import Delivery
+from ..runtime import Runtime
+from ..text import printable, shorten
+from . import terminal
+from .command import JSON_FILE, examples
+from .filters import channel_named
+from .terminal import safe
+
+_LOCAL = "--to http://127.0.0.1:8000/webhooks"
+
+
+@click.command(
+    epilog=examples(
+        f"send stripe event.json {_LOCAL}/stripe",
+        f"send stripe event.json {_LOCAL}/stripe --times 20",
+        f"send github push.json {_LOCAL}/github --type push",
+    )
+)
+@click.argument("source")
+@click.argument("file", type=JSON_FILE)
+@click.option("--to", "url", required=True, metavar="URL", help="The source's full URL.")
+@click.option("--times", default=1, type=click.IntRange(1, 1000), help="Send this many at once.")
+@click.option("--id", "event_id", help="The event ID, if the body holds none or another.")
+@click.option("--type", "event_type", help="The event type, likewise.")
+@click.option("--tenant", help="Whose secret to sign with, or Shopify's shop.")
+def send(
+    runtime: Runtime, source: str, file: TextIO, url: str, times: int, **given: str | None
+) -> None:
+    """Sign the events in FILE afresh and post them, as the provider would.
+
+    It retries 409, 429, 5xx and timeouts. FILE holds the provider's JSON, or an export.
+    """
+    channel, parts = channel_named(runtime, source), urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        raise click.BadParameter("it must begin with http:// or https://", param_hint="--to")
+    outcomes: set[bool] = set()
+    for document in documents(file):
+        if isinstance(document, Broken):
+            terminal.note(f"line {document.line}: {document.reason}")
+            outcomes.add(False)
+            continue
+        for value in listed(document.value):
+            try:
+                target, sign = _prepare(channel, value, url, **given)
+            except CannotSign as error:
+                raise click.UsageError(f"Cannot sign for {source!r}: {error}") from None
+            except NotAnEvent as error:
+                hint = "; give it with --id or --type" if "header" in str(error) else ""
+                terminal.note(f"line {document.line}: {error}{hint}")
+                outcomes.add(False)
+            else:
+                outcomes.update(_send_at_once(target, sign, times))
+    if not outcomes:
+        raise click.ClickException("The file holds no events.")
+    if False in outcomes:
+        raise SystemExit(1)
+
+
+def _prepare(
+    channel: Channel,
+    value: Any,
+    url: str,
+    event_id: str | None,
+    event_type: str | None,
+    tenant: str | None,
+) -> tuple[str, Callable[[], Delivery]]:
+    """Where to post, and a function that signs as of the moment it is called."""
+    provider = channel.provider
+    if is_export(value):
+        tenant = tenant or value.get("tenant")
+        delivery = signer.as_delivered(provider, value, event_id, event_type)
+    else:
+        delivery = signer.unsigned(provider, value, event_id, event_type)
+    headers = signer.tenant_headers(provider, tenant)
+    in_url = tenant if callable(channel.secret) else None
+    secrets = channel.secrets(in_url)
+    if not secrets:
+        raise click.UsageError(
+            f"Source {channel.name!r} needs a --tenant that it has a secret for."
+        )
+    address, mark, query = url.partition("?")
+    if in_url and not address.rstrip("/").endswith(tenant_url(f"/{channel.name}", in_url)):
+        address = tenant_url(address, in_url)
+    public = tenant_url(channel.url, in_url) if channel.url else address
+    sign = partial(signer.signed, provider, delivery, secrets[0], public + mark + query, headers)
+    provider.parse(sign())
+    return address, sign
+
+
+def _send_at_once(url: str, sign: Callable[[], Delivery], times: int) -> list[bool]:
+    barrier, out = threading.Barrier(times), terminal.console()
+
+    def on_retry(cause: str, wait: float) -> None:
+        terminal.note(f"{cause}; trying again in {wait:.1f} s")
+
+    def one(_: int) -> bool:
+        barrier.wait()
+        try:
+            response = sender.post(url, sign, on_retry)
+        except requests.RequestException as error:
+            terminal.note(f"No answer from {url}: {error}")
+            return False
+        ok = 200 <= response.status_code < 300
+        remark = " (duplicate)" if "Idempotent-Replayed" in response.headers else ""
+        line = safe(f"{response.status_code}{remark}  ", "green" if ok else "red")
+        out.print(line + safe(shorten(printable(response.text.strip()), 300)), soft_wrap=True)
+        return ok
+
+    with ThreadPoolExecutor(times) as pool:
+        return list(pool.map(one, range(times)))

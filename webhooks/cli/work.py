@@ -1,0 +1,65 @@
+"""``work``."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from ..logs import log
+from ..runtime import Runtime
+from ..text import counted
+from ..worker import Worker
+from . import terminal
+from .command import examples
+
+
+@click.command(epilog=examples("work", "work --concurrency 4", "work --burst    # from cron"))
+@click.option("--concurrency", default=1, type=click.IntRange(1), help="Threads. Default 1.")
+@click.option("--burst", is_flag=True, help="Exit when nothing is due.")
+def work(runtime: Runtime, concurrency: int, burst: bool) -> None:
+    """Run pending and failed events as they fall due, and prune every hour.
+
+    Any number may run, on any hosts. SIGTERM lets the current events finish.
+    """
+    worker = Worker(runtime.dispatcher, runtime.channels, runtime.app.app_context, burst)
+    with _visible_log(), _stopped_by_signals(worker.stopping):
+        terminal.note(f"Working on {', '.join(runtime.channels)}.")
+        worker.run(concurrency)
+    if worker.failed:
+        raise click.ClickException(f"{counted(len(worker.failed), 'event')} failed.")
+
+
+@contextmanager
+def _stopped_by_signals(stopping: threading.Event) -> Iterator[None]:
+    def stop(number: int, frame: object) -> None:
+        stopping.set()
+        signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
+    usual = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _visible_log() -> Iterator[None]:
+    """A line for each event, unless the app has set up logging itself."""
+    if log.hasHandlers():
+        yield
+        return
+    handler, level = logging.StreamHandler(), log.level
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

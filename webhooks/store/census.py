@@ -1,0 +1,27 @@
+"""Counting what is stored."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from ..records import State
+from .link import Link
+from .tables import events
+
+
+def counts(
+    link: Link, sources: Sequence[str], states: Sequence[State] = tuple(State)
+) -> Counter[tuple[str, State]]:
+    query = (
+        sa.select(events.c.source, events.c.state, sa.func.count())
+        .where(events.c.source.in_(sources), events.c.state.in_([each.value for each in states]))
+        .group_by(events.c.source, events.c.state)
+    )
+    return Counter({(source, State(state)): count for source, state, count in link.read(query)})
+
+
+def due_before(link: Link, source: str, moment: datetime) -> int:
+    query = sa.select(sa.func.count()).where(events.c.source == source, events.c.due_at < moment)
+    return int(link.read(query)[0][0])

@@ -1,0 +1,27 @@
+"""Running one stored event for a task queue."""
+
+import re
+from collections.abc import Mapping
+
+from .channel import Channel
+from .dispatch import Dispatcher
+from .errors import HandlerFailed
+from .plans import TASK
+from .records import WAITING, Outcome, Selection
+from .store import search
+from .text import printable
+
+
+def process(dispatcher: Dispatcher, channels: Mapping[str, Channel], key: str) -> str:
+    is_key = isinstance(key, str) and re.fullmatch("[0-9a-f]{64}", key)
+    selection = Selection(sources=tuple(channels), keys=(key,))
+    record = search.oldest(dispatcher.database, selection) if is_key else None
+    if record and record.state not in WAITING:
+        return record.state.value
+    result = record and dispatcher.process(channels[record.source], key, TASK)
+    if not result:
+        raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
+    # After a crash on the last attempt nothing ran, and a queue's retry could not help.
+    if result.ran and (errors := result.raised(Outcome.FAILED) or result.raised(Outcome.RETRY)):
+        raise HandlerFailed(printable(result.complaint)) from errors[0]
+    return result.record.state.value
