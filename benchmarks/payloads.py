@@ -4,7 +4,24 @@ import hashlib
 import json
 import time
 
-_NULLS = ["application", "application_fee_amount", "canceled_at", "cancellation_reason", "invoice", "last_payment_error", "next_action", "on_behalf_of", "processing", "review", "setup_future_usage", "source", "statement_descriptor", "statement_descriptor_suffix", "transfer_data", "transfer_group"]
+_NULLS = [
+    "application",
+    "application_fee_amount",
+    "canceled_at",
+    "cancellation_reason",
+    "invoice",
+    "last_payment_error",
+    "next_action",
+    "on_behalf_of",
+    "processing",
+    "review",
+    "setup_future_usage",
+    "source",
+    "statement_descriptor",
+    "statement_descriptor_suffix",
+    "transfer_data",
+    "transfer_group",
+]
 
 
 def event(name: str, created: int | None = None) -> dict:

@@ -122,6 +122,8 @@ def test_what_a_file_cannot_tell_is_asked_for(lite, replay_file):
     assert "--source" in replay_file(lite, LINES[0]).stderr
     assert "--tenant" in replay_file(lite, LINES[0], "--source", "tenants").stderr
     assert "X-GitHub-Delivery" in replay_file(lite, "{}", "--source", "github").stderr
+    mistyped = '{"format": "flask-webhook-inbox", "version": 1, "source": "Stripe"}'
+    assert "no source named 'Stripe'" in replay_file(lite, mistyped, "--source", "stripe").stderr
     assert "never closed" in replay_file(lite, "[", "--source", "stripe").stderr
     assert lite.effects() == []
     replay_file(lite, LINES[0], "--source", "tenants", "--tenant", "a")

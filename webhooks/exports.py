@@ -53,7 +53,7 @@ def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Export
     if line.get("version") != VERSION:
         raise NotAnEvent(
             f"its export format version is {line.get('version')!r} and this release reads "
-            f"version {VERSION}; upgrade the package"
+            f"version {VERSION}; for a later one, upgrade the package"
         )
     source = _field(line, "source", str)
     if source not in channels:

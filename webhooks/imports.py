@@ -71,8 +71,6 @@ class Importer:
 
     def _chosen(self, value: Any) -> Iterator[_Candidate]:
         if is_export(value):
-            if isinstance(source := value.get("source"), str) and self._leaves_out(source):
-                return
             arrival, state = read_export(value, self.channels)
             if self.selection.matches(replace(arrival.record(), state=state)):
                 yield _Candidate(arrival, arrival.first_record(), arrival.received_at)
@@ -80,9 +78,6 @@ class Importer:
         for arrival in self._providers_own(value):
             if self.selection.matches(record := arrival.first_record()):
                 yield _Candidate(arrival, record, record.occurred_at)
-
-    def _leaves_out(self, source: str) -> bool:
-        return self.channel is not None and source not in self.selection.sources
 
     def _providers_own(self, value: Any) -> list[Arrival]:
         channel, tenant = self.channel, self.selection.tenant
