@@ -1,12 +1,13 @@
-"""A small shop: each Stripe payment credits its ledger exactly once."""
+"""A small shop: each Stripe payment credits its ledger exactly once, and a client
+that retries ``POST /charges`` is charged once."""
 
 import os
 from typing import Any
 
-from flask import Flask
+from flask import Flask, abort, request
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-from sqlalchemy.types import BigInteger, String
+from sqlalchemy.types import BigInteger, String, Text
 
 from webhooks import Event, Webhooks
 from webhooks.providers import Stripe
@@ -21,6 +22,14 @@ class Credit(Model):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     payment: Mapped[str] = mapped_column(String(255))
+    cents: Mapped[int] = mapped_column(BigInteger)
+
+
+class Charge(Model):
+    __tablename__ = "charges"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    customer: Mapped[str] = mapped_column(Text)
     cents: Mapped[int] = mapped_column(BigInteger)
 
 
@@ -39,6 +48,24 @@ payments = hooks.source("stripe", Stripe())
 @payments.on("payment_intent.succeeded")
 def credit(event: Event) -> None:
     db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
+
+
+def customer() -> str:
+    """Stands in for your own authentication."""
+    return request.headers.get("X-Customer") or abort(401, "Send an X-Customer header.")
+
+
+@app.post("/charges")
+@hooks.idempotent(scope=customer)
+def charge() -> tuple[dict[str, Any], int]:
+    body = request.get_json()
+    cents = body.get("cents") if isinstance(body, dict) else None
+    if type(cents) is not int or not 0 < cents <= 100_000_000:
+        return {"error": "cents must be a whole number from 1 to 100,000,000"}, 400
+    made = Charge(customer=customer(), cents=cents)
+    db.session.add(made)
+    db.session.commit()
+    return {"receipt": made.id, "cents": made.cents}, 201
 
 
 @app.get("/ledger")

@@ -3,7 +3,10 @@
 import os
 import signal
 import time
+import uuid
 from pathlib import Path
+
+from flask import request
 
 from .shop import Shop
 
@@ -32,5 +35,30 @@ def credit(event):
     hooks.after_commit(lambda: pass_point("committed", event.id, event.data))
 
 
-shop.source().on("paid")(credit)
+source = shop.source()
+source.on("paid")(credit)
+source.on("ordered", name="fulfil", once=lambda event: event.data["order"])(credit)
 app = shop.app
+
+
+@app.post("/charges")
+@hooks.idempotent(scope=None)
+def charge():
+    name = request.headers["Idempotency-Key"]
+    pass_point("start", name, request.json)
+    shop.write(name)
+    db.session.commit()
+    pass_point("view", name, request.json)
+    hooks.after_commit(lambda: pass_point("committed", name, request.json))
+    return {"receipt": uuid.uuid4().hex}, 201
+
+
+@app.post("/once")
+def once():
+    def work():
+        shop.write("once")
+        db.session.commit()
+        pass_point("work", "once", request.json)
+        return "result"
+
+    return hooks.once("key", work)

@@ -1,13 +1,14 @@
 """A Flask webhook receiver whose handlers' database writes happen exactly once."""
 
 from .blueprint import Webhooks
-from .errors import ConfigurationError, GiveUp, HandlerFailed, InProgress, Retry
+from .errors import ConfigurationError, Conflict, GiveUp, HandlerFailed, InProgress, Retry
 from .events import Event
 from .source import Source
 from .store.schema import include_object
 
 __all__ = [
     "ConfigurationError",
+    "Conflict",
     "Event",
     "GiveUp",
     "HandlerFailed",

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, update_wrapper
-from typing import Any, Literal, cast
+from datetime import timedelta
+from functools import partial, update_wrapper, wraps
+from typing import Any, Literal, TypeVar, cast
 from weakref import WeakSet
 
 from flask import Blueprint, Flask, Response, current_app, has_app_context, request
@@ -18,13 +19,17 @@ from .cli import add_commands
 from .errors import ConfigurationError
 from .events import Event
 from .handlers import Handlers, runs_later
+from .idempotent import Guard
+from .once import Key, call_once, fingerprint_of, key_text, lifetime
 from .providers.base import Provider
+from .records import KeyKind
 from .runtime import Runtime, route_of, runtimes
 from .source import Source
 from .store.database import check_kind
 from .store.transaction import Transaction, current_transaction
 
 _SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+View = TypeVar("View", bound=Callable[..., Any])
 
 
 class Webhooks(Blueprint):
@@ -121,7 +126,7 @@ class Webhooks(Blueprint):
 
     @property
     def session(self) -> Session:
-        """The Session inside the current handler's transaction."""
+        """The Session of the running handler, ``once`` work or idempotent view."""
         return _transaction("hooks.session").session
 
     def after_commit(self, function: Callable[[], object]) -> None:
@@ -140,6 +145,59 @@ class Webhooks(Blueprint):
         with self._app_context():
             runtime = self._runtime()
             return tasks.process(runtime.dispatcher, runtime.channels, key)
+
+    def once(
+        self,
+        key: object,
+        work: Callable[[], Any],
+        *,
+        scope: object = "",
+        fingerprint: object = None,
+        ttl: timedelta | float = timedelta(days=30),
+    ) -> Any:
+        """Call ``work()`` in a transaction, once for ``key``, and return its JSON result.
+
+        A repeat returns the stored result. Work that raises leaves no key. Inside a handler this
+        joins its transaction; elsewhere it commits, and refuses a session with uncommitted writes.
+
+        :param key: A string, an integer, a UUID or a tuple of those. Not empty.
+        :param scope: Keeps equal keys of different consumers apart.
+        :param fingerprint: Text, bytes or JSON that a repeat must match, such as the message.
+        :param ttl: After this the key counts as unseen.
+        :raises InProgress: Someone else is running this key's work.
+        :raises Conflict: The key was first used with another fingerprint.
+        """
+        parts = ("" if scope == "" else key_text(scope, "The scope"), key_text(key, "The key"))
+        guarded = Key(KeyKind.ONCE, parts, lifetime(ttl), fingerprint_of(fingerprint))
+        with self._app_context():
+            return call_once(self._runtime().database, guarded, work)
+
+    def idempotent(
+        self,
+        *,
+        scope: Callable[[], object] | None,
+        required: bool = True,
+        ttl: timedelta | float = timedelta(hours=24),
+    ) -> Callable[[View], View]:
+        """Make a view honour the ``Idempotency-Key`` header. Put it below the route decorator.
+
+        :param scope: Returns the caller's identity, so that one caller never gets another's
+            response. ``None`` shares keys among all callers.
+        :param required: Whether a request without the header gets 400, or just runs.
+        :param ttl: How long a response is kept.
+        """
+        if scope is not None and not callable(scope):
+            raise ConfigurationError("scope= must be a function that names the caller, or None.")
+        guard = Guard(lambda: self._runtime().database, scope, required, lifetime(ttl))
+
+        def decorate(view: View) -> View:
+            @wraps(view)
+            def guarded(*args: Any, **kwargs: Any) -> Any:
+                return guard.serve(partial(current_app.ensure_sync(view), *args, **kwargs))
+
+            return cast(View, guarded)
+
+        return decorate
 
     def _app_context(self) -> AbstractContextManager[object]:
         """A task or a consumer may have none. With one app there is no doubt which is meant."""

@@ -73,7 +73,7 @@ class Dispatcher:
                 transitions.open_attempt(record, self.settings)
                 with journal.changing(link, record, durable=False):
                     journal.save(link, record, content)
-                return self._run(link, channel, record, names)
+                return self._run(link, channel, record, names, plan.force)
             result = Result(record, changed=record.state in WAITING and not (names or plan.handler))
             if result.changed:  # it would stay due for ever
                 transitions.conclude(record, result, self.settings)
@@ -119,13 +119,15 @@ class Dispatcher:
         self._report(link, result)
         return result
 
-    def _run(self, link: Link, channel: Channel, record: Record, names: list[str]) -> Result:
+    def _run(
+        self, link: Link, channel: Channel, record: Record, names: list[str], force: bool = False
+    ) -> Result:
         result = Result(record)
         for name in names:
             result.ran.append(name)
             last = name == names[-1]
             try:
-                result.record = self._succeed(link, channel, result, name, last)
+                result.record = self._succeed(link, channel, result, name, last, force)
             except journal.Superseded:
                 raise
             except Unavailable as error:
@@ -139,12 +141,19 @@ class Dispatcher:
         return result
 
     def _succeed(
-        self, link: Link, channel: Channel, result: Result, name: str, last: bool
+        self, link: Link, channel: Channel, result: Result, name: str, last: bool, force: bool
     ) -> Record:
         """Commit a handler's writes together with the record of its success."""
         with users_transaction(self.database, link) as transaction:
             journal.claim(link, result.record)
-            outcome = invoke(transaction, channel, result.record, name)
+            outcome = invoke(
+                transaction,
+                channel,
+                result.record,
+                name,
+                keep_keys=self.settings.keep_ids,
+                force=force,
+            )
             after = self._after(result, name, outcome, last)
             journal.save(link, after)
             if after.attempts > 1:

@@ -35,6 +35,10 @@ class InProgress(Exception):
     """Someone else is working on this event or key right now. Try again shortly."""
 
 
+class Conflict(Exception):
+    """From ``hooks.once``: the key was first used with another fingerprint."""
+
+
 class HandlerFailed(Exception):
     """From ``hooks.process``: a handler raised, and that is this exception's cause."""
 

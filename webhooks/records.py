@@ -43,6 +43,14 @@ class Outcome(StrEnum):
         return self in (Outcome.SUCCEEDED, Outcome.REPEAT, Outcome.STALE)
 
 
+class KeyKind(StrEnum):
+    ONCE = "once"  # hooks.once
+    REQUEST = "request"  # an Idempotency-Key header
+    INTENT = "intent"  # a handler's once=
+    LATEST = "latest"  # a handler's latest=
+    TOKEN = "token"  # a signature that must not come back with other content
+
+
 class Content(NamedTuple):
     """What the sender sent. The payload stays JSON text so that each reader parses a copy."""
 

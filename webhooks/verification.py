@@ -6,7 +6,7 @@ from datetime import timedelta
 from .errors import InvalidSignature, NotAnEvent, Unavailable
 from .events import digest
 from .providers.base import Delivery, Provider
-from .records import now
+from .records import KeyKind, now
 from .store import keys
 from .store.database import Database
 
@@ -32,11 +32,11 @@ def verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[st
 
 def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:
     """Tie a signed token to the first content that it came with, whichever source that was at."""
-    key, entry = digest("token", token), keys.Entry(digest(content), None, now() + keep)
+    key, entry = digest(KeyKind.TOKEN, token), keys.Entry(digest(content), None, now() + keep)
     with database.connect() as link:
         first = keys.find(link, key)
         if first is None:
             with link.transaction():
-                first = keys.claim(link, key, "token", entry)
+                first = keys.claim(link, key, KeyKind.TOKEN, entry)
     if first and first.fingerprint != entry.fingerprint:
         raise InvalidSignature("this signature was first used for other content")

@@ -23,16 +23,18 @@ from .terminal import safe, when
 @source_option
 @json_option
 def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
-    """Count events by source and state, and show the oldest unfinished one."""
+    """Count events by source and state, count keys, and show the oldest unfinished one."""
     sources = sources_named(runtime, source)
     with runtime.database.connect() as link:
         counts = census.counts(link, sources)
+        keys = census.key_counts(link)
     oldest = {name: _oldest_unfinished(runtime, name) for name in sources}
     if as_json:
         for name, record in oldest.items():
             by_state = {state.value: counts[name, state] for state in State}
             waiting = record and terminal.as_json(record)
             terminal.print_json({"source": name, "counts": by_state, "oldest_unfinished": waiting})
+        terminal.print_json({"keys": keys})
         return
     columns = [Column("SOURCE"), *(Column(state.upper(), justify="right") for state in State)]
     rows = [
@@ -45,6 +47,7 @@ def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
         print(f"\nOldest unfinished: {printable(what)}")
     else:
         print("\nNothing is unfinished.")
+    print("Keys:", ", ".join(f"{n:,} {kind}" for kind, n in keys.items() if n) or "none")
 
 
 def _count(number: int, state: State) -> Text:

@@ -6,9 +6,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from ..records import State
+from ..records import KeyKind, State, now
 from .link import Link
-from .tables import events
+from .tables import events, keys
 
 
 def counts(
@@ -25,3 +25,11 @@ def counts(
 def due_before(link: Link, source: str, moment: datetime) -> int:
     query = sa.select(sa.func.count()).where(events.c.source == source, events.c.due_at < moment)
     return int(link.read(query)[0][0])
+
+
+def key_counts(link: Link) -> dict[str, int]:
+    """Live keys by kind, and the expired ones that wait for ``prune``."""
+    by_kind = sa.select(keys.c.kind, sa.func.count()).where(keys.c.expires_at > (moment := now()))
+    live = dict(link.read(by_kind.group_by(keys.c.kind)))
+    expired = link.read(sa.select(sa.func.count()).where(keys.c.expires_at <= moment))[0][0]
+    return {**{kind.value: live.get(kind, 0) for kind in KeyKind}, "expired": expired}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..records import now
+from ..records import KeyKind, now
 from .link import Link
 from .tables import keys
 
@@ -27,13 +27,13 @@ def find(link: Link, key: str) -> Entry | None:
     return found[0] if found and found[0].expires_at > now() else None
 
 
-def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
+def claim(link: Link, key: str, kind: KeyKind, entry: Entry) -> Entry | None:
     """Store ``entry`` in this transaction, or return the live one that holds the key.
 
     It inserts first and then reads with a lock: a plain read would come from a snapshot that may
     be older than the other's commit, and locking a missing row deadlocks on MySQL.
     """
-    if link.add_new(keys, {"digest": key, "kind": kind, **entry._asdict()}):
+    if link.add_new(keys, {"digest": key, "kind": kind.value, **entry._asdict()}):
         return None
     found = [Entry(*row) for row in link.read(_READ_LATEST, {"key": key})]
     if not found:  # pruned this instant

@@ -7,6 +7,7 @@ we commit for real, together with our record of what ran.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from ..errors import Unavailable
 from .dialects import describe, driver
 from .link import Link
+from .writes import holds_writes
 
 if TYPE_CHECKING:
     from .database import Database
@@ -28,6 +30,8 @@ class Transaction:
         self.link = link
         self.database = database
         self.session = database.session()
+        #: As in a view, where a handler's writes are kept whether it commits or not.
+        self.keeps_only_commits = False
         self._root = link.connection.get_transaction()
         self._escape: RuntimeError | None = None
         self._callbacks: list[tuple[SessionTransaction, Callable[[], object]]] = []
@@ -43,6 +47,43 @@ class Transaction:
         # No one is left to roll back, so a Session that has not begun needs no savepoint.
         self.session.join_transaction_mode = "rollback_only"
         self.session.commit()
+
+    def keep_commits(self) -> None:
+        """Drop what users' code has not committed. It has returned."""
+        self._check_intact()
+        # A callback that follows the last commit is dropped only along with writes.
+        callbacks = None if holds_writes(self.session) else list(self._callbacks)
+        self.session.rollback()
+        self._callbacks = self._callbacks if callbacks is None else callbacks
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo the block if it raises, what it wrote through ``link`` too."""
+        with self.session.begin_nested():
+            self.session.connection(bind_arguments={"bind": self.link.connection})
+            yield
+
+    @contextmanager
+    def commits_held_back(self) -> Iterator[None]:
+        """In the block, ``commit()`` and ``rollback()`` reach no further back than its start."""
+        session = self.session
+        current = session.begin_nested()
+
+        def restart_after(ending: str) -> None:
+            nonlocal current
+            getattr(current, ending)()
+            current = session.begin_nested()
+
+        shadows = {ending: partial(restart_after, ending) for ending in ("commit", "rollback")}
+        outer_shadows = {name: vars(session)[name] for name in shadows if name in vars(session)}
+        vars(session).update(shadows)
+        try:
+            yield
+            current.commit()
+        finally:
+            for name in shadows:
+                delattr(session, name)
+            vars(session).update(outer_shadows)
 
     def _check_intact(self) -> None:
         if self._escape:
