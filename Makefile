@@ -4,6 +4,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 URL = http://127.0.0.1:$(PORT)
 SEND = $(BIN)/flask webhooks send stripe samples/events/stripe.json --to $(URL)/webhooks/stripe
+COUNTERS = instance/metrics-$(PORT)
+ifndef DASHBOARD_PASSWORD
+export DASHBOARD_PASSWORD := $(shell $(PYTHON) -c 'import secrets; print(secrets.token_hex(8))')
+endif
 
 .PHONY: run test lint
 .PRECIOUS: $(VENV)/.has-%
@@ -17,7 +21,11 @@ run: $(VENV)/.has-shop
 	@echo "  curl $(URL)/ledger"
 	@echo "  $(BIN)/flask webhooks list"
 	@echo
-	@exec $(BIN)/gunicorn --preload --workers 2 --threads 4 --bind 127.0.0.1:$(PORT) wsgi:app
+	@echo "Dashboard: $(URL)/dashboard/  user: admin  password: $$DASHBOARD_PASSWORD"
+	@echo
+	@rm -rf $(COUNTERS) && mkdir -p $(COUNTERS)
+	@PROMETHEUS_MULTIPROC_DIR=$(COUNTERS) \
+		exec $(BIN)/gunicorn --preload --workers 2 --threads 4 --bind 127.0.0.1:$(PORT) wsgi:app
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 3

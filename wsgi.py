@@ -1,15 +1,17 @@
 """A small shop: each Stripe payment credits its ledger exactly once, and a client
 that retries ``POST /charges`` is charged once."""
 
+import hmac
 import os
 from typing import Any
 
-from flask import Flask, abort, request
+from flask import Flask, Response, abort, request
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from sqlalchemy.types import BigInteger, String, Text
 
 from webhooks import Event, Webhooks
+from webhooks.dashboard import Dashboard, Metrics
 from webhooks.providers import Stripe
 
 
@@ -77,7 +79,21 @@ def ledger() -> dict[str, Any]:
     }
 
 
+def operator() -> bool | Response:
+    """Any user name, and the password in DASHBOARD_PASSWORD. Without that, no one gets in."""
+    password, given = os.environ.get("DASHBOARD_PASSWORD"), request.authorization
+    if (
+        password
+        and given
+        and hmac.compare_digest((given.password or "").encode(), password.encode())
+    ):
+        return True
+    return Response("Sign in.", 401, {"WWW-Authenticate": 'Basic realm="Dashboard"'})
+
+
 app.register_blueprint(hooks, url_prefix="/webhooks")
+app.register_blueprint(Dashboard(hooks, authorize=operator), url_prefix="/dashboard")
+app.register_blueprint(Metrics(hooks, authorize=operator))
 
 with app.app_context():
     db.create_all()

@@ -6,6 +6,7 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase
 
 from webhooks import Webhooks
+from webhooks.dashboard import Dashboard
 from webhooks.providers import Stripe
 
 SECRET = "whsec_benchmark"
@@ -52,4 +53,5 @@ def toolkit(url, defer=False):
         db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
 
     app.register_blueprint(hooks, url_prefix="/webhooks")
+    app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
     return app

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from tests.services import new_database
 from webhooks.events import event_key
+from webhooks.failures import failure_of
 from webhooks.records import Content, Outcome, Record, State, now
 from webhooks.runtime import runtimes
 from webhooks.store import rows, tables
@@ -56,13 +57,19 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
         )
         return rows.to_row(record, packed)
 
+    def failure(number):
+        error = failure_of("credit", LookupError(f"no {'abc'[number % 3]} for order {number}"))
+        return {"event_key": event_key("stripe", None, f"evt_stock_{number}"), **error._asdict()}
+
     with engine.connect() as connection:
         if url.startswith("sqlite"):
             connection.exec_driver_sql("PRAGMA cache_size = -500000")
         for start in range(0, count, _ROWS_A_COMMIT):
             numbers = range(start, min(start + _ROWS_A_COMMIT, count))
             connection.execute(sa.insert(tables.events).inline(), list(map(row, numbers)))
+            if broken := [failure(n) for n in numbers if state_of(n) is not State.DONE]:
+                connection.execute(sa.insert(tables.failures), broken)
             connection.commit()
     if url.startswith("postgresql"):  # as autovacuum would have, over those days
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            connection.exec_driver_sql("VACUUM ANALYZE webhooks_events")
+            connection.exec_driver_sql("VACUUM ANALYZE")

@@ -1,8 +1,10 @@
+import threading
 from contextlib import ExitStack
 
 import pytest
 import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
+from werkzeug.serving import make_server
 
 from .servers import gunicorn
 from .services import KINDS, new_database
@@ -92,3 +94,18 @@ def served_env(tmp_path):
 def server(url, served_env):
     with gunicorn("tests.served:app", served_env(url)) as address:
         yield address
+
+
+@pytest.fixture
+def serve():
+    """Serves a shop from a thread of this process."""
+    servers = []
+
+    def start(shop):
+        servers.append(make_server("127.0.0.1", 0, shop.app, threaded=True))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,)).start()
+        return f"http://127.0.0.1:{servers[-1].port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()

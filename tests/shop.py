@@ -1,8 +1,10 @@
 """A host app for tests. Its handlers leave effects in a table."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
+import time_machine
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase
@@ -104,3 +106,14 @@ class Shop:
     def close(self):
         with self._app.app_context():
             self.db.engine.dispose()
+
+
+def days_ago(days):
+    return time_machine.travel(datetime.now(UTC) - timedelta(days=days))
+
+
+def fail(shop, *ids):
+    shop.broken = True
+    for event_id in ids:
+        shop.deliver(id=event_id)
+    shop.broken = False

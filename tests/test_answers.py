@@ -64,7 +64,9 @@ def test_a_failure_rolls_back_and_the_redelivery_runs(shop):
     assert (answer.status_code, answer.mimetype) == (500, "application/problem+json")
     assert "ledger" not in answer.text
     assert (shop.effects(), shop.states()) == ([], {"evt_1": "failed"})
-    assert "RuntimeError: the ledger is broken" in shop.show()["handlers"][0]["traceback"]
+    traceback = shop.show()["handlers"][0]["traceback"].splitlines()
+    assert traceback[1].endswith("in credit")
+    assert traceback[-1] == "RuntimeError: the ledger is broken"
     shop.broken = False
     assert shop.deliver().status_code == 200
     assert shop.effects() == ["evt_1"]

@@ -11,9 +11,8 @@ from webhooks.providers import GitHub
 
 from .servers import ROOT
 from .services import KINDS
-from .shop import SECRET, stripe_event
+from .shop import SECRET, days_ago, stripe_event
 from .strategies import any_json
-from .test_replay import days_ago
 
 EVENTS = [stripe_event(f"evt_{number}", created=1797000000 + number, é="é") for number in (1, 2, 3)]
 IDS = [event["id"] for event in EVENTS]

@@ -14,7 +14,7 @@ from flask.views import MethodView
 from samples import charge_client
 
 from .servers import at_once, eventually, gunicorn
-from .test_replay import days_ago
+from .shop import days_ago
 
 
 def mount(shop, respond=None, **options):

@@ -9,8 +9,7 @@ import sqlalchemy as sa
 from webhooks import ConfigurationError, Conflict, InProgress
 
 from .servers import at_once, eventually
-from .shop import Effect
-from .test_replay import days_ago
+from .shop import Effect, days_ago
 
 
 @pytest.fixture

@@ -1,26 +1,12 @@
 """``replay`` of stored events, ``discard``, ``prune``, ``status`` and ``check``."""
 
-from datetime import UTC, datetime, timedelta
-
 import pytest
 import sqlalchemy as sa
-import time_machine
 from flask_wtf import CSRFProtect
 
 from webhooks.store import removal
 
-from .shop import stripe_event
-
-
-def days_ago(days):
-    return time_machine.travel(datetime.now(UTC) - timedelta(days=days))
-
-
-def fail(shop, *ids):
-    shop.broken = True
-    for event_id in ids:
-        shop.deliver(id=event_id)
-    shop.broken = False
+from .shop import days_ago, fail, stripe_event
 
 
 def test_replay_takes_what_failed_oldest_first_and_a_dry_run_changes_nothing(shop):
@@ -39,7 +25,7 @@ def test_replay_takes_what_failed_oldest_first_and_a_dry_run_changes_nothing(sho
     ]
     assert shop.cli("replay", "--since", "1h").stdout == "3 skipped.\n"
     assert shop.effects() == ["done", "b", "a"]
-    assert [each["via"] for each in shop.show("a")["replays"]] == ["cli", "cli"]
+    assert [each["via"] for each in shop.show("a")["replays"]] == ["command line"] * 2
 
 
 def test_a_new_handler_catches_up_once_and_its_failure_never_overwrites_done(shop):

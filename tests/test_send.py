@@ -1,10 +1,8 @@
 import json
-import threading
 
 import pytest
 import requests
 import responses
-from werkzeug.serving import make_server
 
 from webhooks import providers, sender
 
@@ -16,20 +14,6 @@ VENDOR_ONLY = {"PayPal", "SNS", "SendGrid", "Discord"}
 CLASSES = {name.lower(): name for name in providers.__all__}
 
 
-@pytest.fixture
-def serve():
-    servers = []
-
-    def start(shop):
-        servers.append(make_server("127.0.0.1", 0, shop.app, threaded=True))
-        threading.Thread(target=servers[-1].serve_forever, args=(0.01,)).start()
-        return f"http://127.0.0.1:{servers[-1].port}/webhooks"
-
-    yield start
-    for server in servers:
-        server.shutdown()
-
-
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "samples/events").iterdir()), ids=lambda it: it.stem
 )
@@ -39,7 +23,7 @@ def test_every_sample_is_sent_or_refused_with_a_reason(lite, serve, sample, tmp_
     case = vectors["cases"][0]
     secret = next(filter(None, map(case.get, ("secret", "webhook_id", "topic_arn", "public_key"))))
     lite.ledger("it", getattr(providers, name)(), secret=secret)
-    options = ["--to", f"{serve(lite)}/it?via=a%2Fb"]
+    options = ["--to", f"{serve(lite)}/webhooks/it?via=a%2Fb"]
     typed = ["--type", "orders/paid"] if name in ("GitHub", "Shopify") else []
     result = lite.cli("send", "it", str(sample), *options, *typed)
     if name in VENDOR_ONLY:
@@ -55,7 +39,7 @@ def test_every_sample_is_sent_or_refused_with_a_reason(lite, serve, sample, tmp_
 
 def test_many_at_once_give_one_effect(lite, serve):
     lite.ledger(secret=lambda tenant: f"secret of {tenant}")
-    url = f"{serve(lite)}/stripe"
+    url = f"{serve(lite)}/webhooks/stripe"
     result = lite.cli("send", "stripe", SAMPLE, "--to", url, "--times", "8", "--tenant", "a b")
     assert (result.exit_code, result.stdout.count("(duplicate)")) == (0, 7)
     lite.cli("send", "stripe", SAMPLE, "--to", f"{url}/c", "--tenant", "c", "--id", "evt_other")

@@ -9,6 +9,7 @@ from flask import Response
 
 from .inbox import Receipt, Verdict
 from .providers.base import Answer
+from .records import WAITING
 
 REPLAYED = {"Idempotent-Replayed": "true"}
 
@@ -28,8 +29,12 @@ def unavailable(detail: str) -> Answer:
     return problem(503, detail, retry_after=5)
 
 
+def verdict_of(receipts: Sequence[Receipt]) -> Verdict:
+    return max((receipt.verdict for receipt in receipts), default=Verdict.ACCEPTED)
+
+
 def answer_for(ids: list[str], receipts: Sequence[Receipt], *, reject_conflicts: bool) -> Answer:
-    verdict = max((receipt.verdict for receipt in receipts), default=Verdict.ACCEPTED)
+    verdict = verdict_of(receipts)
     if verdict is Verdict.FAILED:
         return problem(500, "A handler failed. The event is stored; deliver it again.")
     if verdict is Verdict.NOT_QUEUED:
@@ -42,7 +47,8 @@ def answer_for(ids: list[str], receipts: Sequence[Receipt], *, reject_conflicts:
     if verdict is Verdict.CONFLICT and reject_conflicts:
         return problem(422, "An event with this ID and different content was received before.")
     body = json.dumps({"received": ids}).encode()
-    return Answer(body=body, headers=REPLAYED if verdict is Verdict.DUPLICATE else {})
+    replayed = verdict is Verdict.DUPLICATE and not any(it.state in WAITING for it in receipts)
+    return Answer(body=body, headers=REPLAYED if replayed else {})
 
 
 def response(answer: Answer) -> Response:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from . import transitions
+from .announcer import Announcer
 from .channel import Channel
 from .errors import Unavailable
 from .failures import ProcessDied, failure_of, outcome_of, summary
@@ -31,6 +32,7 @@ _HEAD_START = timedelta(seconds=0.1)
 class Dispatcher:
     database: Database
     settings: Settings
+    announcer: Announcer
     #: Gives one event the context in which its handlers expect to run.
     event_context: Callable[[], AbstractContextManager[object]]
 
@@ -48,6 +50,7 @@ class Dispatcher:
             # Nothing is acknowledged until a later commit, whose flush covers this one.
             if not journal.add(link, record, durable=False):
                 return None
+            self.announcer.stored(link, channel, record)
             return self._run(link, channel, record, list(record.handlers))
 
     def attempt(
@@ -64,7 +67,7 @@ class Dispatcher:
             if not plan.covers(record):
                 return Result(record, changed=False)
             if transitions.keeps_crashing(record, self.settings):
-                buried = self._bury(link, record)
+                buried = self._bury(link, channel, record)
                 if not plan.covers(record):
                     return buried
             names = plan.handlers(channel, record)
@@ -79,7 +82,7 @@ class Dispatcher:
                 transitions.conclude(record, result, self.settings)
                 with journal.changing(link, record):
                     journal.save(link, record)
-                self._report(link, result)
+                self.announcer.attempted(link, channel, result)
             return result
 
     def requeue(
@@ -107,7 +110,7 @@ class Dispatcher:
                 return journal.load(link, key)
         return record
 
-    def _bury(self, link: Link, record: Record) -> Result:
+    def _bury(self, link: Link, channel: Channel, record: Record) -> Result:
         error = ProcessDied("the last attempt never ended: its process or connection was lost")
         unsettled = [name for name, outcome in record.handlers.items() if not outcome.settled]
         transitions.end(record, State.DEAD)
@@ -116,7 +119,7 @@ class Dispatcher:
             for name in unsettled[:1]:
                 journal.set_failure(link, record.key, failure_of(name, error))
         result = Result(replace(record), errors=dict.fromkeys(unsettled[:1], error))
-        self._report(link, result)
+        self.announcer.attempted(link, channel, result)
         return result
 
     def _run(
@@ -125,7 +128,7 @@ class Dispatcher:
         result = Result(record)
         for name in names:
             result.ran.append(name)
-            last = name == names[-1]
+            last, began = name == names[-1], time.perf_counter()
             try:
                 result.record = self._succeed(link, channel, result, name, last, force)
             except journal.Superseded:
@@ -137,7 +140,8 @@ class Dispatcher:
                 result.errors[name] = error
                 _log_error(record, name, error)
                 result.record = self._fail(link, result, name, last)
-        self._report(link, result)
+            result.seconds[name] = time.perf_counter() - began
+        self.announcer.attempted(link, channel, result)
         return result
 
     def _succeed(
@@ -173,11 +177,6 @@ class Dispatcher:
         if last:
             transitions.conclude(after, result, self.settings)
         return after
-
-    def _report(self, link: Link, result: Result) -> None:
-        record = result.record
-        level = logging.ERROR if record.state is State.DEAD else logging.INFO
-        log_event(level, record, record.state.value, f"{record.state} (attempt {record.attempts})")
 
 
 def _log_error(record: Record, name: str, error: Exception) -> None:

@@ -7,7 +7,8 @@ from urllib.parse import quote
 from flask import Request, abort
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 
-from .answers import answer_for, problem, response, unavailable
+from .announcer import send
+from .answers import answer_for, problem, response, unavailable, verdict_of
 from .arrivals import MAX_NAME_LENGTH, CallbackFailed, TooManyEvents, arrivals_in
 from .channel import Channel
 from .errors import ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
@@ -15,6 +16,7 @@ from .events import Headers
 from .logs import fields, log
 from .providers.base import MAX_FORM_FIELDS, Answer, Delivery
 from .runtime import Runtime, setting_name
+from .signals import delivery_answered, delivery_refused
 from .store.database import DATABASE_ERRORS
 from .store.dialects import describe
 from .verification import bind_token, verified_secret
@@ -71,10 +73,11 @@ def serve(runtime: Runtime, channel: Channel, request: Request, tenant: str | No
 def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:
     provider, secrets = channel.provider, _secrets(channel, tenant)
     try:
-        if handshake := provider._challenge(delivery, secrets[0]):
-            return handshake
-        secret = verified_secret(provider, delivery, secrets)
-        if handshake := provider._handshake(delivery, secret):
+        handshake = provider._challenge(delivery, secrets[0]) or provider._handshake(
+            delivery, verified_secret(provider, delivery, secrets)
+        )
+        if handshake:
+            send(delivery_answered, runtime.app, source=channel.name, outcome="handshake")
             return handshake
         if token := provider._token(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
@@ -84,6 +87,8 @@ def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str
         raise Refusal(503, str(error)) from None
     arrivals = arrivals_in(channel, delivery, tenant, secrets)
     receipts = runtime.inbox.receive(arrivals)
+    outcome = verdict_of(receipts).name.lower()
+    send(delivery_answered, runtime.app, source=channel.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
     return provider._answer(
         answer_for(ids, receipts, reject_conflicts=channel.on_conflict == "reject")
@@ -129,6 +134,7 @@ def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
         exc_info=refusal.error,
         extra=fields(channel.name, "refused"),
     )
+    send(delivery_refused, runtime.app, source=channel.name, status=status, reason=refusal.cause)
     answer = unavailable(detail) if status == 503 else problem(status, detail)
     return channel.provider._answer(answer)
 

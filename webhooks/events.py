@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -83,3 +84,8 @@ def key_prefix(event_id: str) -> str:
 def event_key(source: str, tenant: str | None, event_id: str, *variant: str) -> str:
     """The stored identity of an event. Changing it would forget every event seen so far."""
     return key_prefix(event_id) + digest(source, tenant, event_id, *variant)[:48]
+
+
+def is_key(text: object) -> bool:
+    """Whether ``text`` has the form of a digest, as an event's key does."""
+    return isinstance(text, str) and re.fullmatch("[0-9a-f]{64}", text) is not None

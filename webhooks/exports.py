@@ -1,7 +1,6 @@
 """The export format: one JSON object a line, each with the format's name and version."""
 
 import json
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from .arrivals import Arrival, arrival, without_credentials
 from .channel import Channel
 from .errors import NotAnEvent
+from .events import is_key
 from .providers.base import Defect, ParsedEvent
 from .providers.payloads import moment
 from .records import Record, State
@@ -67,7 +67,7 @@ def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Export
     if not all(isinstance(value, str) for value in headers.values()):
         raise NotAnEvent("its 'headers' must all be text")
     defect, pruned = _field(line, "defect", str | None), "payload" not in line
-    if pruned and not re.fullmatch("[0-9a-f]{64}", str(line.get("digest"))):
+    if pruned and not is_key(line.get("digest")):
         raise NotAnEvent("it has no 'payload'")
     element: ParsedEvent | Defect = ParsedEvent(
         _field(line, "id", str),

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from types import TracebackType
 
 from .errors import GiveUp, InProgress, Retry
 from .records import Failure, Outcome, now
@@ -40,6 +41,16 @@ def failure_of(handler: str, error: Exception) -> Failure:
         handler=handler,
         error=kind + colon + message,
         cause=(kind + colon + _VARIABLE.sub("…", message))[:200],
-        traceback=shorten("".join(traceback.format_exception(error)), 20_000),
+        traceback=shorten(
+            "".join(traceback.format_exception(type(error), error, _users_part(error))), 20_000
+        ),
         failed_at=now(),
     )
+
+
+def _users_part(error: Exception) -> TracebackType | None:
+    """The traceback from where it leaves this package, or all of it if it never does."""
+    step = error.__traceback__
+    while step and step.tb_frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        step = step.tb_next
+    return step or error.__traceback__

@@ -1,7 +1,6 @@
 """Taking in verified events: store them, tell duplicates from conflicts, run what is new."""
 
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from .arrivals import Arrival
 from .dispatch import Dispatcher
 from .errors import InProgress, Unavailable
-from .logs import fields, log, log_event
+from .logs import fields, log
 from .plans import REDELIVERY
 from .records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, Record, State, now
 from .store import journal
@@ -60,6 +59,9 @@ class Inbox:
             receipts = [self._receive_one(arrivals[0])]
         else:
             receipts = self._receive_batch(arrivals)
+        for arrival, receipt in zip(arrivals, receipts, strict=True):
+            if receipt.verdict is Verdict.DUPLICATE:
+                self.dispatcher.announcer.duplicate(arrival)
         return _enqueue(arrivals, receipts)
 
     def admit(self, arrivals: Sequence[Arrival]) -> list[Admission]:
@@ -85,7 +87,7 @@ class Inbox:
                 is_conflict = self._keep_if_conflict(link, arrival, found)
                 ours = None if is_conflict else new.pop(arrival.key, None)
                 if ours:
-                    _log_stored(ours)
+                    self.dispatcher.announcer.stored(link, arrival.channel, ours)
                 admissions.append(Admission(found.state, ours is not None, is_conflict))
         return admissions
 
@@ -109,7 +111,7 @@ class Inbox:
             except InProgress:
                 return self._busy(link, arrival)
         elif journal.add(link, record):
-            _log_stored(record)
+            self.dispatcher.announcer.stored(link, arrival.channel, record)
             return Receipt(Verdict.ACCEPTED, record.state)
         # Another delivery stored it first.
         return self._receive_again(link, arrival, _stored(journal.glance(link, arrival.key)))
@@ -126,7 +128,8 @@ class Inbox:
             if admission.is_conflict:
                 receipts.append(Receipt(Verdict.CONFLICT))
             elif arrival.key in first_receipts:
-                receipts.append(first_receipts[arrival.key])
+                first = first_receipts[arrival.key]
+                receipts.append(first._replace(verdict=Verdict.DUPLICATE))
             else:
                 receipts.append(self._settle(arrival, admission))
                 first_receipts[arrival.key] = receipts[-1]
@@ -147,8 +150,7 @@ class Inbox:
             return False
         record = arrival.conflict_record()
         journal.add(link, record)
-        detail = "arrived again with different content, which is kept as a conflict"
-        log_event(logging.ERROR, record, "conflict", detail)
+        self.dispatcher.announcer.conflict(link, arrival.channel, record)
         return True
 
     def _resume(self, link: Link, arrival: Arrival, state: State) -> Receipt:
@@ -165,7 +167,7 @@ class Inbox:
         if result is None:
             raise Unavailable(_VANISHED)
         if not result.ran and result.record.state in FINISHED:
-            return _duplicate(arrival, result.record.state)
+            return Receipt(Verdict.DUPLICATE, result.record.state)
         return _receipt(result)
 
     def _busy(self, link: Link, arrival: Arrival) -> Receipt:
@@ -180,7 +182,7 @@ def _without_running(arrival: Arrival, state: State) -> Receipt | None:
     if state is State.IGNORED and arrival.channel.matching(arrival.parsed.type):
         return None
     if state in FINISHED or arrival.defect or (state in WAITING and arrival.channel.defer):
-        return _duplicate(arrival, state)
+        return Receipt(Verdict.DUPLICATE, state)
     return None
 
 
@@ -216,14 +218,6 @@ def _stored(seen: Glance | None) -> Glance:
     return seen
 
 
-def _duplicate(arrival: Arrival, state: State) -> Receipt:
-    if log.isEnabledFor(logging.INFO):
-        source, event_id = arrival.channel.name, arrival.parsed.id
-        extra = fields(source, "duplicate", event_id)
-        log.info("%s event %r: duplicate", source, event_id, extra=extra)
-    return Receipt(Verdict.ACCEPTED if state in WAITING else Verdict.DUPLICATE, state)
-
-
 def _receipt(result: Result) -> Receipt:
     state = result.record.state
     if result.raised(Outcome.FAILED):
@@ -231,8 +225,3 @@ def _receipt(result: Result) -> Receipt:
     if result.raised(Outcome.RETRY):
         return Receipt(Verdict.NOT_YET, state, result.retry_after)
     return Receipt(Verdict.ACCEPTED, state)
-
-
-def _log_stored(record: Record) -> None:
-    level = logging.ERROR if record.defect else logging.INFO
-    log_event(level, record, record.state.value, record.defect or f"stored as {record.state}")

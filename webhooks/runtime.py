@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import sqlalchemy as sa
 from flask import Flask, has_request_context
 
+from .announcer import Announcer
 from .channel import Channel, usable_secrets
 from .dispatch import Dispatcher
 from .errors import ConfigurationError
@@ -41,7 +42,11 @@ class Runtime:
             with self._opening:
                 if self._inbox is None:
                     database = Database(self._find_db(), auto_migrate=self.settings.auto_migrate)
-                    self._inbox = Inbox(Dispatcher(database, self.settings, self._event_context))
+                    self._inbox = Inbox(
+                        Dispatcher(
+                            database, self.settings, Announcer(self.app), self._event_context
+                        )
+                    )
         return self._inbox
 
     @property

@@ -1,11 +1,11 @@
 """Running one stored event for a task queue."""
 
-import re
 from collections.abc import Mapping
 
 from .channel import Channel
 from .dispatch import Dispatcher
 from .errors import HandlerFailed
+from .events import is_key
 from .plans import TASK
 from .records import WAITING, Outcome, Selection
 from .store import search
@@ -13,9 +13,8 @@ from .text import printable
 
 
 def process(dispatcher: Dispatcher, channels: Mapping[str, Channel], key: str) -> str:
-    is_key = isinstance(key, str) and re.fullmatch("[0-9a-f]{64}", key)
     selection = Selection(sources=tuple(channels), keys=(key,))
-    record = search.oldest(dispatcher.database, selection) if is_key else None
+    record = search.oldest(dispatcher.database, selection) if is_key(key) else None
     if record and record.state not in WAITING:
         return record.state.value
     result = record and dispatcher.process(channels[record.source], key, TASK)

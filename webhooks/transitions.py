@@ -19,6 +19,7 @@ class Result:
     record: Record
     ran: list[str] = field(default_factory=list)
     errors: dict[str, Exception] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
     #: False if the event turned out to need nothing.
     changed: bool = True
 

@@ -161,4 +161,6 @@ def _sections(history: History) -> Iterator[tuple[str, list[Text]]]:
 
 def _replay_line(replay: dict[str, Any]) -> str:
     forced = ", forced" if replay["force"] else ""
-    return f"{replay['at'][:19]} UTC from {replay['via']}{forced}: {', '.join(replay['handlers'])}"
+    return (
+        f"{replay['at'][:19]} UTC from the {replay['via']}{forced}: {', '.join(replay['handlers'])}"
+    )

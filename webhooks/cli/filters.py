@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ..channel import Channel
+from ..events import is_key
 from ..records import Record, Selection, State
 from ..runtime import Runtime
 from ..store import search
@@ -102,7 +103,7 @@ def resolve(runtime: Runtime, selection: Selection) -> list[Record]:
     records: dict[str, Record] = {}
     for name in selection.ids:
         found = _find(runtime, replace(selection, ids=(name,)))
-        if not found and len(name) == 64 and set(name) <= set("0123456789abcdef"):
+        if not found and is_key(name):
             found = _find(runtime, replace(selection, ids=(), keys=(name,)))
         if not found:
             raise click.ClickException(f"No event with the ID {name!r} matches.")

@@ -80,7 +80,7 @@ def replay(
         return
     if not filters.given and not handler:
         selection = replace(selection, states=(State.FAILED, State.DEAD))
-    plan = replay_plan("cli", handler=handler, force=force, by_id=bool(selection.ids))
+    plan = replay_plan("command line", handler=handler, force=force, by_id=bool(selection.ids))
     if ask and (number := _runnable(runtime, selection, plan)):
         _confirm(
             f"Handlers will run again for {counted(number, 'event')}, repeating their effects."

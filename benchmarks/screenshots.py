@@ -1,0 +1,113 @@
+"""Screenshots of each dashboard page, wide and narrow, on model-written events.
+
+python -m benchmarks.screenshots FOLDER
+"""
+
+import logging
+import math
+import random
+import shutil
+import sys
+import threading
+import time
+
+import time_machine
+from flask import Flask
+from playwright.sync_api import sync_playwright
+from werkzeug.serving import make_server
+
+from webhooks import GiveUp, Retry, Webhooks
+from webhooks.dashboard import Dashboard
+from webhooks.providers import GitHub, Shopify, Stripe
+from webhooks.testing import deliver
+
+from . import payloads
+
+TYPES = (
+    ["payment_intent.succeeded"] * 5 + ["invoice.paid"] * 2 + ["charge.refunded", "payout.created"]
+)
+VIEWS = {"wide": (1200, "light"), "dark": (1200, "dark"), "narrow": (390, "light")}
+
+app = Flask(__name__)
+app.config["WEBHOOKS_DATABASE_URL"] = "sqlite://"
+hooks = Webhooks()
+payments = hooks.source("stripe", Stripe(), secret="demo")
+orders = hooks.source("shopify", Shopify(), secret="demo")
+hooks.source("github", GitHub(), secret="demo").on("push", name="deploy")(lambda event: None)
+app.register_blueprint(hooks, url_prefix="/webhooks")
+app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
+
+
+@payments.on("payment_intent.*", "invoice.*", "charge.*")
+def credit_ledger(event):
+    if event.type == "charge.refunded" and random.random() < 0.03:
+        raise GiveUp(f"no ledger account for {event.data['customer']}")
+
+
+@payments.on("payment_intent.succeeded")
+def send_receipt(event):
+    if event.data["description"] == "outage":
+        raise TimeoutError("the mail server did not answer in time")
+
+
+@orders.on("orders/*")
+def reserve_stock(event):
+    if event.data["id"] % 60 == 0:
+        raise Retry(after=300)
+
+
+def a_day_of_events():
+    """Returns an event that has failed and has a conflict."""
+    client, now = app.test_client(), time.time()
+    for number in range(2400):
+        hours = random.uniform(0, 24)
+        if random.random() > 0.62 + 0.38 * math.cos((hours - 5) / 24 * math.tau):
+            continue
+        with time_machine.travel(now - hours * 3600):
+            event = payloads.event(str(number)) | {"type": random.choice(TYPES)}
+            if number % 4 == 0:
+                deliver(client, "shopify", {"id": number // 4}, type="orders/paid")
+            elif number % 21 == 0:
+                deliver(client, "github", {"n": number}, type=random.choice(["push", "star"]))
+            else:
+                if 2.1 < hours < 3.4 and event["type"] == TYPES[0]:
+                    event["data"]["object"]["description"], failed = "outage", event
+                deliver(client, "stripe", event)
+    failed["data"]["object"]["amount"] = 4900
+    deliver(client, "stripe", failed)
+    return failed["id"]
+
+
+def main(folder):
+    logging.disable()
+    random.seed(4)
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    home = f"http://127.0.0.1:{server.port}/dashboard/"
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_page()
+
+        def shoot(name):
+            for view, (width, scheme) in VIEWS.items():
+                page.set_viewport_size({"width": width, "height": 500})
+                page.emulate_media(color_scheme=scheme)
+                page.screenshot(path=f"{folder}/{name}-{view}.png", full_page=True)
+
+        page.goto(home)
+        shoot("empty")
+        failed = a_day_of_events()
+        page.goto(home)
+        shoot("overview")
+        page.goto(f"{home}events?until=2h")
+        shoot("events")
+        page.goto(f"{home}events?id={failed}")
+        page.get_by_role("link", name=failed).last.click()
+        page.wait_for_load_state()
+        shoot("event")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

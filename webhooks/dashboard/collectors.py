@@ -1,0 +1,115 @@
+"""The Prometheus metrics. Every label's value comes from the app's code, none from a sender."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from blinker import Signal
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.registry import Collector
+
+from .. import signals
+from ..events import Event
+from ..logs import log
+from ..records import UNFINISHED, WAITING, Selection, State, now
+from ..runtime import Runtime
+from ..store import census, search
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+
+_REFUSALS = {
+    400: "invalid",
+    401: "unauthorized",
+    413: "too_large",
+    500: "error",
+    503: "unavailable",
+}
+
+DELIVERIES = Counter("webhooks_deliveries", "Requests from senders.", ["source", "outcome"])
+DUPLICATES = Counter("webhooks_duplicates", "Copies of stored events.", ["source"])
+ATTEMPTS = Counter("webhooks_attempts", "Attempts at events.", ["source", "outcome"])
+HANDLER_TIME = Histogram(
+    "webhooks_handler_seconds", "A handler's run, with its commit.", ["source", "handler"]
+)
+
+
+def _answered(app: object, source: str, outcome: str) -> None:
+    DELIVERIES.labels(source, outcome).inc()
+
+
+def _refused(app: object, source: str, status: int, **extra: Any) -> None:
+    DELIVERIES.labels(source, _REFUSALS[status]).inc()
+
+
+def _duplicate(app: object, event: Event, **extra: Any) -> None:
+    DUPLICATES.labels(event.source).inc()
+
+
+def _attempted(
+    outcome: str, app: object, event: Event, seconds: Mapping[str, float], **_: Any
+) -> None:
+    ATTEMPTS.labels(event.source, outcome).inc()
+    for handler, length in seconds.items():
+        HANDLER_TIME.labels(event.source, handler).observe(length)
+
+
+_RECEIVERS: list[tuple[Signal, Callable[..., None]]] = [
+    (signals.delivery_answered, _answered),
+    (signals.delivery_refused, _refused),
+    (signals.duplicate_received, _duplicate),
+    (signals.event_done, partial(_attempted, "done")),
+    (signals.event_failed, partial(_attempted, "failed")),
+    (signals.event_dead, partial(_attempted, "dead")),
+]
+
+
+def listen_to(app: object) -> None:
+    for signal, receiver in _RECEIVERS:
+        signal.connect(receiver, app)
+
+
+class Backlog(Collector):
+    """Read from the database at each scrape, so it is the same from every worker."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        size = GaugeMetricFamily(
+            "webhooks_backlog_events",
+            "Unfinished events and conflicts.",
+            labels=["source", "state"],
+        )
+        age = GaugeMetricFamily(
+            "webhooks_backlog_age_seconds",
+            "Of the oldest pending or failed event.",
+            labels=["source"],
+        )
+        database, sources = self._runtime.database, list(self._runtime.channels)
+        try:
+            with database.connect() as link:
+                counts = census.counts(link, sources, (*UNFINISHED, State.CONFLICT))
+            for source in sources:
+                oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))
+                age.add_metric(
+                    [source], (now() - oldest.received_at).total_seconds() if oldest else 0
+                )
+        except DATABASE_ERRORS as error:
+            # The counters matter most during an outage, so the scrape goes on.
+            log.error("The backlog cannot be measured: %s", describe(error))
+            return
+        for (source, state), count in counts.items():
+            size.add_metric([source, state.value], count)
+        yield from (size, age)
+
+
+def exposition(runtime: Runtime, *, across_processes: bool) -> tuple[bytes, str]:
+    registry = CollectorRegistry()
+    if across_processes:
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    else:
+        registry.register(REGISTRY)
+    registry.register(Backlog(runtime))
+    return generate_latest(registry), CONTENT_TYPE_LATEST

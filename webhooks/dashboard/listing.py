@@ -1,0 +1,54 @@
+"""The list of events: the command line's filters, kept in the URL, and keyset paging."""
+
+import re
+from collections.abc import Mapping
+from itertools import islice
+
+from ..records import Record, Selection, State
+from ..runtime import Runtime
+from ..store import search
+from ..store.search import Position
+from ..text import parse_moment
+
+PAGE = 50
+FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
+
+
+def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[list[Record], str]:
+    """Newest first, and the next page's ``before``. Raises ``ValueError`` for a bad filter."""
+    selection, after = _selection(runtime, filters), _position(before)
+    found = list(
+        islice(search.find_after(runtime.database, selection, after, True, PAGE + 1), PAGE + 1)
+    )
+    records = [record for _, record in found[:PAGE]]
+    if len(found) <= PAGE:
+        return records, ""
+    moment, seq = found[PAGE - 1][0]
+    return records, f"{seq}@{moment.isoformat()}"
+
+
+def _selection(runtime: Runtime, filters: Mapping[str, str]) -> Selection:
+    source, state, event_id = filters.get("source"), filters.get("state"), filters.get("id")
+    if source and source not in runtime.channels:
+        raise ValueError(f"There is no source named {source!r}.")
+    if state and state not in list(State):
+        raise ValueError(f"There is no state named {state!r}.")
+    since, until = filters.get("since"), filters.get("until")
+    return Selection(
+        sources=(source,) if source else tuple(runtime.channels),
+        # A pasted ID often brings a space along, but an ID may also end in one.
+        ids=(event_id, event_id.strip()) if event_id else (),
+        tenant=filters.get("tenant"),
+        types=(filters["type"],) if "type" in filters else (),
+        states=(State(state),) if state else tuple(State) if event_id else (),
+        since=parse_moment(since) if since else None,
+        until=parse_moment(until, end_of_day=True) if until else None,
+    )
+
+
+def _position(before: str) -> Position | None:
+    if not before:
+        return None
+    if not (parts := re.fullmatch(r"([0-9]{1,18})@(.+)", before)):
+        raise ValueError("This link to a page is damaged.")
+    return Position(parse_moment(parts[2]), int(parts[1]))

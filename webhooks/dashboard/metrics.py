@@ -1,0 +1,38 @@
+"""The route that Prometheus scrapes."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from flask import Blueprint, Response, request
+
+from ..blueprint import Webhooks
+from ..errors import ConfigurationError
+from ..logs import log
+from . import guard
+
+
+class Metrics(Blueprint):
+    """Counts what ``hooks`` does, and serves it to Prometheus at ``<prefix>/metrics``.
+
+    It needs the ``metrics`` extra and, with several processes, ``PROMETHEUS_MULTIPROC_DIR``.
+
+    :param authorize: As for :class:`Dashboard`.
+    """
+
+    def __init__(self, hooks: Webhooks, *, authorize: Callable[[], object]) -> None:
+        if find_spec("prometheus_client") is None:
+            raise ConfigurationError("Metrics needs prometheus-client: install the metrics extra.")
+        from . import collectors  # only now, since the library is optional
+
+        super().__init__(f"{hooks.name}_metrics", __name__)
+        guard.close(self, authorize)
+        self.record_once(lambda state: collectors.listen_to(state.app))
+
+        @self.get("/metrics")
+        def metrics() -> Response:
+            shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+            if request.environ.get("wsgi.multiprocess") and not shared:
+                log.warning("These counters are one worker's: set PROMETHEUS_MULTIPROC_DIR.")
+            body, content_type = collectors.exposition(hooks._runtime(), across_processes=shared)
+            return Response(body, content_type=content_type)

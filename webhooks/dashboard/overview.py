@@ -1,0 +1,77 @@
+"""What the overview shows. It takes about as long with a million events as with ten thousand."""
+
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from ..records import UNFINISHED, Selection, State, now
+from ..runtime import Runtime
+from ..store import census, search
+
+#: For each source, counting and charting stop after this many events.
+COUNT_CAP = 10_000
+#: For each source, failures are grouped among this many failed events and as many dead ones.
+GROUP_CAP = 500
+MOST_GROUPS = 12
+RANGES = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7)}
+_BARS = 48
+_STACKED = (State.DEAD, State.FAILED, State.PENDING, State.DONE, State.IGNORED, State.DISCARDED)
+
+
+class Bar(NamedTuple):
+    since: datetime
+    until: datetime
+    #: From the bottom up, without the empty ones.
+    parts: list[tuple[State, int]]
+
+
+class Chart(NamedTuple):
+    bars: list[Bar]
+    totals: dict[State, int]
+    #: The count at the top of the axis.
+    top: int
+    #: Whether there were too many events to go back as far as was asked.
+    shortened: bool
+
+
+def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
+    sources, end = tuple(runtime.channels), now()
+    with runtime.database.connect() as link:
+        counts = census.counts(link, sources, cap=COUNT_CAP + 1)
+        since = census.reach(link, sources, end - length, COUNT_CAP)
+        width = max((end - since) / _BARS, timedelta(milliseconds=1))
+        histogram = census.histogram(link, sources, since, width)
+        groups = [
+            group
+            for source in sources
+            if counts[source, State.FAILED] or counts[source, State.DEAD]
+            for group in census.failure_groups(link, source, GROUP_CAP, MOST_GROUPS)
+        ]
+    broken = (counts[source, state] for source in sources for state in (State.FAILED, State.DEAD))
+    return {
+        "counts": counts,
+        "count_cap": COUNT_CAP,
+        "chart": _chart(histogram, since, width, shortened=since > end - length),
+        "groups": sorted(groups, key=lambda group: -group.events)[:MOST_GROUPS],
+        "group_cap": GROUP_CAP if max(broken, default=0) > GROUP_CAP else None,
+        "oldest": search.oldest(runtime.database, Selection(sources=sources, states=UNFINISHED)),
+    }
+
+
+def _chart(
+    histogram: Counter[tuple[int, State]], since: datetime, width: timedelta, shortened: bool
+) -> Chart:
+    by_bar = [Counter[State]() for _ in range(_BARS)]
+    for (index, state), count in histogram.items():
+        by_bar[min(index, _BARS - 1)][state] += count  # another host's clock may be ahead
+    bars = [
+        Bar(since + n * width, since + (n + 1) * width, [(s, bar[s]) for s in _STACKED if bar[s]])
+        for n, bar in enumerate(by_bar)
+    ]
+    totals = sum(by_bar, Counter[State]())
+    tallest = max(bar.total() for bar in by_bar)
+    rounds = (step * 10**power for power in range(9) for step in (2, 4, 6, 8, 10))
+    top = next(each for each in rounds if each >= tallest)
+    return Chart(
+        bars, {state: totals[state] for state in _STACKED if totals[state]}, top, shortened
+    )

@@ -1,0 +1,154 @@
+"""The dashboard's routes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flask import Blueprint, Response, abort, redirect, request, url_for
+from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import NotFound
+
+from .. import retention
+from ..blueprint import Webhooks
+from ..errors import ConfigurationError
+from ..events import event_key, is_key
+from ..exports import export_line
+from ..history import difference, history_of, pretty_payload
+from ..logs import log
+from ..records import UNFINISHED, Record, Selection, State
+from ..store import census, journal, search
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+from . import actions, guard, listing, overview
+from .rendering import render
+
+_MAX_SHOWN_CHARACTERS = 100_000
+
+
+class Dashboard(Blueprint):
+    """Pages on which to see what arrived, read why it failed, and replay it.
+
+    :param hooks: Whose events to show.
+    :param authorize: Called without arguments on every request. ``True`` lets it in, a response
+        (such as a redirect to a login page) is sent, and anything else gives 403.
+    """
+
+    def __init__(self, hooks: Webhooks, *, authorize: Callable[[], object]) -> None:
+        super().__init__(f"{hooks.name}_dashboard", __name__, static_folder="static")
+        self._runtime = hooks._runtime
+        guard.close(self, authorize)
+        self.add_url_rule("/", "overview", self._overview)
+        self.add_url_rule("/events", "events", self._events)
+        self.add_url_rule("/events/<key>", "event", self._event)
+        self.add_url_rule("/events/<key>/download", "download", self._download)
+        self.add_url_rule("/events/<key>/replay", "replay", self._replay, methods=["POST"])
+        self.add_url_rule("/events/<key>/discard", "discard", self._discard, methods=["POST"])
+        self.add_url_rule(
+            "/events/<key>/replay-alike", "replay_alike", self._replay_alike, methods=["POST"]
+        )
+        self.register_error_handler(NotFound, self._not_found)
+        for kind in (*DATABASE_ERRORS, ConfigurationError):
+            self.register_error_handler(kind, self._unavailable)
+
+    def _page(self, template: str, **context: Any) -> str:
+        return render(template, notice=actions.notice(request.args), states=list(State), **context)
+
+    def _overview(self) -> str:
+        runtime, asked = self._runtime(), request.args.get("range", "")
+        chosen = asked if asked in overview.RANGES else "24h"
+        shown = overview.overview(runtime, overview.RANGES[chosen])
+        channels = runtime.channels
+        if not shown["counts"].total():
+            urls = {
+                name: request.root_url.rstrip("/")
+                + runtime.path(name, "TENANT" if callable(channel.secret) else None)
+                for name, channel in channels.items()
+            }
+            return self._page("empty", urls=urls, command=runtime.name)
+        providers = {name: type(channel.provider).__name__ for name, channel in channels.items()}
+        return self._page(
+            "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown
+        )
+
+    def _events(self) -> ResponseReturnValue:
+        runtime, before = self._runtime(), request.args.get("before", "")
+        filters = {name: value for name in listing.FILTERS if (value := request.args.get(name))}
+        form = {"filters": filters, "sources": list(runtime.channels), "before": before}
+        try:
+            records, older = listing.page(runtime, filters, before)
+        except ValueError as error:
+            return self._page("events", records=[], older="", error=str(error), **form), 400
+        return self._page("events", records=records, older=older, error=None, **form)
+
+    def _event(self, key: str) -> ResponseReturnValue:
+        record = self._require(key)
+        if record.state is State.CONFLICT and (first := self._find(_first_key(record))):
+            return redirect(url_for(".event", key=first.key, _anchor="conflicts"))
+        history = history_of(self._runtime().database, key) or abort(404)
+        record, payload = history.record, pretty_payload(history.record)
+        return self._page(
+            "event",
+            record=record,
+            failures=history.failures,
+            conflicts=[(each, difference(record, each)) for each in history.conflicts],
+            payload=payload[:_MAX_SHOWN_CHARACTERS].splitlines(),
+            payload_is_cut=len(payload) > _MAX_SHOWN_CHARACTERS,
+            is_unfinished=record.state in UNFINISHED,
+        )
+
+    def _download(self, key: str) -> Response:
+        found = journal.with_content(self._runtime().database, [self._require(key)])
+        # Named by its key, since an ID is the sender's text.
+        headers = {"Content-Disposition": f"attachment; filename=event-{key[-12:]}.jsonl"}
+        line = export_line(next(found, None) or abort(404))
+        return Response(f"{line}\n", mimetype="application/x-ndjson", headers=headers)
+
+    def _replay(self, key: str) -> ResponseReturnValue:
+        report = actions.replay(self._runtime(), self._require(key))
+        return _report(actions.tally([report]), key)
+
+    def _discard(self, key: str) -> ResponseReturnValue:
+        record = self._require(key)
+        results = actions.tally(retention.discard(self._runtime().database, [record]))
+        remains = self._find(_first_key(record))
+        return _report(results, remains.key if remains else None)
+
+    def _replay_alike(self, key: str) -> ResponseReturnValue:
+        """Every event whose handler fails as this one's does."""
+        runtime, source, handler = (
+            self._runtime(),
+            self._require(key).source,
+            request.form["handler"],
+        )
+        with runtime.database.connect() as link:
+            failures = [it for it in journal.failures_of(link, key) if it.handler == handler]
+        if not failures:  # it has succeeded since the page was shown
+            return _report({"skipped": 1})
+        return _report(
+            actions.replay_group(runtime, census.Cause(source, handler, failures[0].cause))
+        )
+
+    def _find(self, key: str) -> Record | None:
+        runtime = self._runtime()
+        selection = Selection(sources=tuple(runtime.channels), keys=(key,), states=tuple(State))
+        return search.oldest(runtime.database, selection) if is_key(key) else None
+
+    def _require(self, key: str) -> Record:
+        return self._find(key) or abort(404)
+
+    def _not_found(self, error: Exception) -> ResponseReturnValue:
+        detail = "It may have been pruned, or its conflict discarded."
+        return self._page("problem", title="There is no such event", detail=detail), 404
+
+    def _unavailable(self, error: Exception) -> ResponseReturnValue:
+        log.error("The dashboard cannot reach the events: %s", describe(error))
+        return self._page("problem", title="The events cannot be read", detail=describe(error)), 503
+
+
+def _first_key(record: Record) -> str:
+    """Of the event itself, where ``record`` may be one of its conflicts."""
+    return event_key(record.source, record.tenant, record.id)
+
+
+def _report(results: Mapping[str, Any], key: str | None = None) -> ResponseReturnValue:
+    url = url_for(".event", key=key, **results) if key else url_for(".overview", **results)
+    return redirect(url, 303)

@@ -1,0 +1,51 @@
+"""Our own Jinja environment, so that the app's settings and templates cannot affect the pages."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from flask import request, url_for
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from .. import text
+from .guard import form_tokens
+
+_JSON_TOKEN = re.compile(
+    r'(?P<name>"(?:[^"\\]|\\.)*"(?=:))|(?P<string>"(?:[^"\\]|\\.)*")|(?P<literal>[\w.+-]+)|[^"\w]+|.'
+)
+
+
+def _as_text(value: object) -> object:
+    """Escaping stops markup. This stops what reorders or hides text, and what cannot be encoded."""
+    is_plain = isinstance(value, str) and not isinstance(value, Markup)
+    return text.printable(str(value)) if is_plain else value
+
+
+def _json_tokens(line: str) -> Iterator[tuple[str | None, str]]:
+    return ((token.lastgroup, token[0]) for token in _JSON_TOKEN.finditer(line))
+
+
+_environment = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    finalize=_as_text,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.globals.update(url_for=url_for, request=request, form_tokens=form_tokens)
+_environment.filters.update(
+    absolute=text.absolute,
+    counted=text.counted,
+    json_tokens=_json_tokens,
+    number="{:,}".format,
+    relative=text.relative,
+    shorten=text.shorten,
+    span=text.span,
+)
+
+
+def render(template: str, **context: Any) -> str:
+    return _environment.get_template(f"{template}.html").render(context)
