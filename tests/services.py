@@ -24,8 +24,10 @@ def missing(service, why):
     pytest.skip(f"{service} {why}")
 
 
-def administer(kind, statement):
-    engine = sa.create_engine(SERVERS[kind], isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+def administer(server, statement):
+    """``server`` is one of KINDS, or a URL."""
+    url = SERVERS.get(server, server)
+    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
     with engine.connect() as connection:
         result = connection.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
@@ -63,12 +65,10 @@ def cut_connections(url):
     """End every connection to one throwaway database, from the server's side."""
     name = sa.make_url(url).database
     if url.startswith("postgresql"):
-        query = (
-            f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname='{name}'"
-        )
-        administer("postgresql", query)
+        others = f"pg_stat_activity WHERE datname = '{name}' AND pid <> pg_backend_pid()"
+        administer(url, f"SELECT pg_terminate_backend(pid, 5000) FROM {others}")
         return
     query = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
-    for (connection,) in administer("mariadb", query):
+    for (connection,) in administer(url, query):
         with suppress(sa.exc.DBAPIError):  # it has ended meanwhile
-            administer("mariadb", f"KILL {connection}")
+            administer(url, f"KILL {connection}")

@@ -1,5 +1,6 @@
 """Many events in one request, on every database."""
 
+import json
 from functools import partial
 
 import pytest
@@ -102,3 +103,10 @@ def test_overlapping_batches_at_once_give_one_effect_each(shop):
     assert {answer.status_code for answer in at_once(calls)} <= {200, 409}
     assert shop.deliver(batch(*ids)).status_code == 200
     assert sorted(shop.effects()) == ids
+
+
+def test_an_element_nested_too_deep_is_kept_as_text(lite):
+    lite.ledger(provider=Batches())
+    deep = {"id": "deep", "x": json.loads("[" * 150 + "]" * 150)}
+    _, digest = lite.deliver([{"id": "a"}, deep]).json["received"]
+    assert (lite.effects(), json.loads(lite.show(digest)["payload"])) == (["a"], deep)

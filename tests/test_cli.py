@@ -1,5 +1,8 @@
 """``list`` and ``show``, and how events are chosen."""
 
+import sys
+
+import click
 import pytest
 import time_machine
 
@@ -100,3 +103,19 @@ def test_senders_text_stays_text(lite, terminal):
         assert "[bold red]x[/] :smile: \\x1b[2J\\x9b\\u202e\\r\\n" in output
         assert not any(code in output for code in ("\x1b[2J", "\x9b", "\u202e"))
         assert ("\x1b[" in output) == terminal
+
+
+def test_a_narrow_terminal_keeps_ids_whole(lite):
+    lite.ledger()
+    lite.deliver(id="evt_3QXa8bLkdIwHu7ix0Y2c9Zq1", type="customer.subscription.trial_will_end")
+    output = lite.cli("list", env={"FORCE_COLOR": "1", "COLUMNS": "80"}).stdout
+    assert "evt_3QXa8bLkdIwHu7ix0Y2c9Zq1" in output
+    assert [len(line) <= 80 for line in click.unstyle(output).splitlines()] == [True, True]
+
+
+def test_a_handler_that_exits_is_not_taken_for_success(lite):
+    lite.source(defer=True).on("*")(lambda event: sys.exit(0))
+    lite.deliver()
+    for call in (["work", "--burst"], ["replay", "evt_1"]):
+        result = lite.cli(*call)
+        assert (result.exit_code, "ended the process" in result.stderr) == (1, True)

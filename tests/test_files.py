@@ -1,6 +1,7 @@
 """``export`` and ``replay --file``."""
 
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -161,3 +162,32 @@ def test_a_conflict_can_be_exported_and_run_under_an_id_of_its_own(lite, replay_
     assert replay_file(lite, json.dumps(conflict)).exit_code == 1
     assert replay_file(lite, json.dumps({**conflict, "id": "evt_1b"})).exit_code == 0
     assert [(event.id, event.data["amount"]) for event in seen] == [("evt_1", 1), ("evt_1b", 2)]
+
+
+def test_an_import_cannot_double_an_event_through_its_tenant(lite, replay_file):
+    lite.ledger("by_url", secret={"a": "secret"}.get)
+    lite.ledger("by_header", tenant=lambda event: event.headers.get("X-Account"))
+    lite.deliver(EVENTS[0], "by_url", tenant="a")
+    lite.deliver(EVENTS[0], "by_header", headers={"X-Account": "a"})
+    assert "--tenant" in replay_file(lite, LINES[0], "--source", "by_url", "--tenant", "A").stderr
+    assert "stored for 'a'" in replay_file(lite, LINES[0], "--source", "by_header").stderr
+    assert lite.effects() == ["evt_1"] * 2
+
+
+def test_times_filter_a_providers_json_by_when_it_occurred(lite, replay_file):
+    lite.ledger()
+    result = replay_file(
+        lite, "\n".join(LINES), "--source", "stripe", "--since", "2026-12-11T14:40:03"
+    )
+    assert result.stdout.endswith("2 left out by the filters, 1 ran.\n")
+    assert lite.effects() == ["evt_3"]
+
+
+def test_a_pruned_event_dated_by_a_fast_clock_still_needs_force(lite, replay_file):
+    lite.ledger()
+    with days_ago(130):
+        event = stripe_event(created=int(time.time()) + 5)
+        lite.deliver(event)
+    lite.cli("prune")
+    assert replay_file(lite, json.dumps(event), "--source", "stripe").exit_code == 1
+    assert lite.effects() == ["evt_1"]

@@ -10,11 +10,12 @@ import requests
 import responses
 from flask import Response, abort, make_response, request, send_file
 from flask.views import MethodView
+from sqlalchemy.exc import IntegrityError
 
 from samples import charge_client
 
 from .servers import at_once, eventually, gunicorn
-from .shop import days_ago
+from .shop import Effect, days_ago
 
 
 def mount(shop, respond=None, **options):
@@ -225,3 +226,14 @@ def test_the_sample_client_charges_the_shop(tmp_path):
         assert charge_client.charge(server, "c", 4200) == {"receipt": 1, "cents": 4200}
         with pytest.raises(requests.HTTPError, match="400"):
             charge_client.charge(server, "c", -1)
+
+
+def test_a_view_may_answer_a_failed_commit_without_rolling_back(shop):
+    def respond():
+        shop.db.session.add(Effect(what=None))
+        with pytest.raises(IntegrityError):
+            shop.db.session.commit()
+        return "bad", 400
+
+    call = mount(shop, respond)
+    assert [call().status_code, call().status_code, shop.effects()] == [400, 400, ["charge"]]

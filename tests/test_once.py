@@ -122,8 +122,8 @@ def test_inside_a_handler_it_joins_the_transaction(shop):
     def work():
         shop.write("undone")
         shop.db.session.rollback()
-        shop.write("work")
-        shop.db.session.commit()
+        with shop.hooks.session as session, session.begin():
+            shop.write("work")
         return len(results)
 
     results = []

@@ -1,5 +1,8 @@
 """The handler's Session: whatever the handler does with it, all or nothing commits."""
 
+from contextlib import suppress
+from functools import partial
+
 import pytest
 import sqlalchemy as sa
 from flask import Flask
@@ -92,6 +95,11 @@ def raw_commit(shop):
     shop.db.session.connection().commit()
 
 
+def unflushed_session(shop):
+    with shop.app.app_context():
+        shop.write("lost")
+
+
 def second_connection(shop):
     with shop.db.engine.begin() as connection:
         connection.execute(
@@ -105,7 +113,15 @@ def swallowed(shop):
 
 
 @pytest.mark.parametrize(
-    "escape", [second_session, session_of_a_new_context, raw_commit, second_connection, swallowed]
+    "escape",
+    [
+        second_session,
+        session_of_a_new_context,
+        unflushed_session,
+        raw_commit,
+        second_connection,
+        swallowed,
+    ],
 )
 @pytest.mark.filterwarnings("ignore:nested transaction already deassociated")
 def test_escaping_the_transaction_is_a_clear_error(shop, escape):
@@ -187,3 +203,52 @@ def test_the_session_exists_only_inside_a_handler(lite):
         _ = lite.hooks.session
     with pytest.raises(RuntimeError, match="only inside a handler"):
         lite.hooks.after_commit(print)
+
+
+def test_closing_the_session_over_uncommitted_writes_fails_the_handler(shop):
+    called = []
+
+    @shop.source().on("*")
+    def handler(event):
+        shop.hooks.after_commit(lambda: called.append(event.attempt))
+        with shop.hooks.session as session:
+            if event.attempt == 1:
+                return shop.write("lost")
+            with session.begin():
+                shop.write("kept")
+
+    assert shop.deliver().status_code == 500
+    assert "closed with uncommitted writes" in shop.show()["handlers"][0]["error"]
+    assert (shop.deliver().status_code, shop.effects(), called) == (200, ["kept"], [2])
+
+
+@pytest.mark.parametrize("in_a_view", [False, True])
+def test_carrying_on_after_the_database_rolled_everything_back_is_a_failure(shop, in_a_view):
+    def work(*event):
+        shop.write("before")
+        shop.db.session.commit()
+        shop.db.session.execute(sa.text("ROLLBACK"))  # what a deadlock does on MySQL
+        with pytest.raises(sa.exc.DBAPIError):
+            shop.db.session.rollback()
+        shop.write("after")
+        with suppress(sa.exc.DBAPIError):
+            shop.db.session.commit()
+        return "done"
+
+    shop.config["PROPAGATE_EXCEPTIONS"] = False
+    shop.source().on("*")(work)
+    shop.app.post("/view")(shop.hooks.idempotent(scope=None)(work))
+    view = partial(shop.client.post, "/view", headers={"Idempotency-Key": "k"})
+    assert (view() if in_a_view else shop.deliver()).status_code == 500
+    assert "before" not in shop.effects()
+
+
+def test_a_callback_that_spoils_the_session_spoils_nothing_else(shop):
+    def spoil():
+        shop.db.session.add(Effect(what=None))
+        shop.db.session.commit()
+
+    with shop.app.app_context():
+        shop.hooks.once("a", lambda: shop.hooks.after_commit(spoil))
+        shop.hooks.once("b", lambda: shop.write("b"))
+    assert shop.effects() == ["b"]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from .channel import Channel
-from .errors import NotAnEvent
+from .errors import CallbackFailed, NotAnEvent
 from .events import Event, event_key
 from .providers.base import Defect, Delivery, ParsedEvent, Provider
 from .providers.payloads import as_text, payload_digest
@@ -20,6 +20,7 @@ MAX_ID_LENGTH = 1024
 MAX_NAME_LENGTH = 255
 MAX_NESTING = 100
 
+_TOO_DEEP = f"the payload is nested more than {MAX_NESTING} deep"
 _CREDENTIAL = re.compile(
     "authorization|cookie|secret|password|api-?key|(auth|access|id)-token|jwt", re.IGNORECASE
 )
@@ -29,10 +30,6 @@ T = TypeVar("T")
 
 class TooManyEvents(NotAnEvent):
     pass
-
-
-class CallbackFailed(Exception):
-    """A source's ``tenant`` or ``accept`` function raised."""
 
 
 @dataclass(slots=True)
@@ -111,11 +108,15 @@ def arrivals_in(
         # A microsecond apart, so that the order of arrival keeps the batch's order.
         moment = received_at + timedelta(microseconds=index)
         try:
+            if len(elements) > 1:
+                _serialise(element.payload)  # now, while it can still be set aside alone
             each = arrival(channel, element, tenant, moment, headers)
         except NotAnEvent as error:
             if len(elements) == 1:
                 raise
-            each = arrival(channel, Defect(element.payload, str(error)), tenant, moment, headers)
+            too_deep = _nesting(element.payload) > MAX_NESTING
+            defect = Defect(_as_text(element.payload) if too_deep else element.payload, str(error))
+            each = arrival(channel, defect, tenant, moment, headers)
         if not channel.deduplicate:
             own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
             each.parsed = replace(each.parsed, id=own_id)
@@ -209,13 +210,17 @@ def _ask(option: str, function: Callable[[Event], T], channel: Channel, record: 
 
 def _serialise(payload: Any) -> str:
     """Refuses what parses here but would overflow the stack in a deeper place, such as a page."""
+    text = _as_text(payload)
+    if text.count("{") + text.count("[") > MAX_NESTING and _nesting(payload) > MAX_NESTING:
+        raise NotAnEvent(_TOO_DEEP)
+    return text
+
+
+def _as_text(payload: Any) -> str:
     try:
-        text = _dump(payload)
-        if text.count("{") + text.count("[") <= MAX_NESTING or _nesting(payload) <= MAX_NESTING:
-            return text
+        return _dump(payload)
     except RecursionError:
-        pass
-    raise NotAnEvent(f"the payload is nested more than {MAX_NESTING} deep")
+        raise NotAnEvent(_TOO_DEEP) from None
 
 
 def _nesting(payload: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .errors import ConfigurationError
+from .errors import CallbackFailed, ConfigurationError
 from .events import Event, Headers
 from .handlers import Handlers
 from .providers.base import Provider
@@ -53,7 +53,10 @@ class Channel:
         """What to verify with. Empty for an unknown tenant."""
         if not callable(self.secret):
             return self.secret or ()
-        found = None if tenant is None else self.secret(tenant)
+        try:
+            found = None if tenant is None else self.secret(tenant)
+        except Exception as error:
+            raise CallbackFailed("the source's secret function raised") from error
         return () if found is None else usable_secrets(self.provider, found)
 
 

@@ -9,9 +9,9 @@ from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 
 from .announcer import send
 from .answers import answer_for, problem, response, unavailable, verdict_of
-from .arrivals import MAX_NAME_LENGTH, CallbackFailed, TooManyEvents, arrivals_in
+from .arrivals import MAX_NAME_LENGTH, TooManyEvents, arrivals_in
 from .channel import Channel
-from .errors import ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from .errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
 from .events import Headers
 from .logs import fields, log
 from .providers.base import MAX_FORM_FIELDS, Answer, Delivery
@@ -104,8 +104,8 @@ def _secrets(channel: Channel, tenant: str | None) -> Sequence[str]:
         secrets = channel.secrets(tenant)
     except ConfigurationError as error:
         raise Refusal(401, unknown, f"For tenant {tenant!r}, {error}.") from None
-    except Exception as error:
-        raise Refusal(503, "the secret could not be looked up", error=error) from None
+    except CallbackFailed as error:
+        raise Refusal(503, "the secret could not be looked up", error=error.__cause__) from None
     if not secrets:
         raise Refusal(401, unknown, f"Tenant {tenant!r} is unknown.")
     return secrets

@@ -55,5 +55,9 @@ class Unavailable(Exception):
     """Something we depend on is down, so the sender should come back later."""
 
 
+class CallbackFailed(Exception):
+    """A source's ``secret``, ``tenant`` or ``accept`` function raised, which is the cause."""
+
+
 class CannotSign(Exception):
     """The provider's signatures cannot be made with what the user holds."""

@@ -70,6 +70,8 @@ class Guard:
             detail = f"A request with this {HEADER} is still running."
             return response(problem(409, detail, retry_after=1))
         except Conflict:
+            if call.began:
+                raise  # from the view's own once()
             return response(problem(422, f"This {HEADER} was first used for another request."))
         except DATABASE_ERRORS as error:
             if call.began and not isinstance(error, Unavailable):
@@ -91,14 +93,20 @@ class _Call:
     def stored(self, transaction: Transaction) -> bytes:
         answer = self._run(transaction)
         body = _buffer(answer)
-        transaction.keep_commits()
+        self._keep_commits(transaction)
         headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
         return json.dumps([answer.status, headers]).encode() + b"\n" + body
 
     def unstored(self, transaction: Transaction) -> bytes:
         self._run(transaction)
-        transaction.keep_commits()
+        self._keep_commits(transaction)
         return b""
+
+    def _keep_commits(self, transaction: Transaction) -> None:
+        if transaction.keep_commits() and self.answer.status_code < 400:
+            log.warning(
+                "%s returned without committing its writes, which are dropped", request.endpoint
+            )
 
     def _run(self, transaction: Transaction) -> Response:
         self.began = transaction.keeps_only_commits = True

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .arrivals import Arrival, CallbackFailed, arrivals_in
+from .arrivals import Arrival, arrivals_in
 from .channel import Channel
 from .documents import Broken, Document
-from .errors import NotAnEvent
+from .errors import CallbackFailed, NotAnEvent
 from .exports import is_export, read_export
 from .failures import summary
 from .inbox import Inbox, provider_sees_no_difference
 from .plans import Plan
 from .records import Record, Selection, State
-from .replay import Report, replay_one
+from .replay import LEFT_OUT, Report, replay_one
 from .store import removal, search
 
 _EVENTS_A_COMMIT = 200
@@ -46,7 +46,7 @@ class Importer:
         waiting: list[_Candidate] = []
         size = 0
         for each in self._candidates(documents):
-            if isinstance(each, Broken):
+            if not isinstance(each, _Candidate):
                 yield each
                 continue
             waiting.append(each)
@@ -56,7 +56,9 @@ class Importer:
                 waiting, size = [], 0
         yield from self._store_and_run(waiting)
 
-    def _candidates(self, documents: Iterable[Document | Broken]) -> Iterator[_Candidate | Broken]:
+    def _candidates(
+        self, documents: Iterable[Document | Broken]
+    ) -> Iterator[_Candidate | Report | Broken]:
         for document in documents:
             if isinstance(document, Broken):
                 yield document
@@ -69,29 +71,47 @@ class Importer:
                 except CallbackFailed as error:
                     yield Broken(document.line, f"{error} {summary(error.__cause__ or error)}")
 
-    def _chosen(self, value: Any) -> Iterator[_Candidate]:
+    def _chosen(self, value: Any) -> Iterator[_Candidate | Report]:
+        found: list[tuple[Arrival, Record, datetime | None]]
         if is_export(value):
             arrival, state = read_export(value, self.channels)
-            if self.selection.matches(replace(arrival.record(), state=state)):
-                yield _Candidate(arrival, arrival.first_record(), arrival.received_at)
-            return
-        for arrival in self._providers_own(value):
-            if self.selection.matches(record := arrival.first_record()):
-                yield _Candidate(arrival, record, record.occurred_at)
+            found = [(arrival, replace(arrival.record(), state=state), arrival.received_at)]
+        else:
+            # It was never received, so --since and --until go by when it occurred.
+            found = [
+                (
+                    it,
+                    replace(it.record(), received_at=it.parsed.occurred_at or it.received_at),
+                    it.parsed.occurred_at,
+                )
+                for it in self._providers_own(value)
+            ]
+        for arrival, as_filed, since in found:
+            if self.selection.matches(as_filed):
+                yield _Candidate(arrival, arrival.first_record(), since)
+            else:
+                yield Report(as_filed, LEFT_OUT)
 
     def _providers_own(self, value: Any) -> list[Arrival]:
         channel, tenant = self.channel, self.selection.tenant
         if channel is None:
             raise NotAnEvent("it is not from an export; name the provider's source with --source")
-        if callable(channel.secret) and tenant is None:
-            raise NotAnEvent(f"source {channel.name!r} has tenants; name one with --tenant")
+        if callable(channel.secret) and not channel.secrets(tenant):
+            raise NotAnEvent(f"source {channel.name!r} needs a --tenant that it has a secret for")
         delivery = channel.provider._compose(value, None, None)
         try:
-            return arrivals_in(channel, delivery, tenant if callable(channel.secret) else None)
+            arrivals = arrivals_in(channel, delivery, tenant if callable(channel.secret) else None)
         except NotAnEvent as error:
             if "header" in str(error):
                 raise NotAnEvent(f"{error}: only `send --id` can add it") from None
             raise
+        # A tenant that comes from a header is lost in a file, and the event would pass for new.
+        unowned = tuple(it.parsed.id for it in arrivals if channel.tenant and it.tenant is None)
+        namesakes = Selection(sources=(channel.name,), ids=unowned)
+        for record in search.find(self.inbox.dispatcher.database, namesakes) if unowned else ():
+            if record.tenant is not None:
+                raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
+        return arrivals
 
     def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:
         if not candidates:

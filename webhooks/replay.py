@@ -8,6 +8,9 @@ from .errors import InProgress
 from .plans import Plan
 from .records import Content, Record, State
 
+#: The result for an event in a file that the filters did not choose.
+LEFT_OUT = "left out by the filters"
+
 
 @dataclass(frozen=True)
 class Report:

@@ -37,7 +37,8 @@ def as_delivered(
         exported["payload"], event_id or exported.get("id"), event_type or exported.get("type")
     )
     # The body holds its own ID already; only headers can have lost it.
-    return replace(delivery, headers=named.headers)
+    own = {name: it for name, it in exported.get("headers", {}).items() if name.startswith("X-")}
+    return replace(delivery, headers={**own, **named.headers})
 
 
 def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:

@@ -35,7 +35,8 @@ def deliver(
 ) -> TestResponse:
     """Post a correctly signed event through Flask's test client, and return the response.
 
-    :param payload: The provider's JSON as a dict or a list. Bytes or text are the raw body.
+    :param payload: The provider's JSON as a dict or a list. Bytes or text are the raw body,
+        which ``id`` and ``type`` do not change.
     :param id: The event ID, put where the provider puts it. Where that is a header, the default
         comes from the payload, so the same payload again is a duplicate.
     :param type: The event type, likewise.

@@ -41,12 +41,13 @@ def list_events(runtime: Runtime, filters: Filters, limit: int, as_json: bool) -
         for record in records:
             terminal.print_json(terminal.as_json(record))
         return
-    on_terminal = terminal.console().is_terminal
+    out = terminal.console()
+    on_terminal = out.is_terminal
     columns = [
         Column("RECEIVED", no_wrap=True),
-        Column("SOURCE", overflow="fold"),
-        Column("ID", overflow="fold"),
-        Column("TYPE", overflow="fold"),
+        Column("SOURCE"),
+        Column("ID", no_wrap=True, max_width=max(36, out.width - 50)),
+        Column("TYPE"),
         Column("STATE", no_wrap=True),
         Column("TRIES", justify="right", no_wrap=True),
     ]

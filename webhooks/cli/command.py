@@ -7,7 +7,7 @@ from typing import Any
 import click
 from flask.cli import with_appcontext
 
-from ..errors import ConfigurationError
+from ..errors import CallbackFailed, ConfigurationError
 from ..runtime import Runtime
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
@@ -24,6 +24,10 @@ def bind(command: click.Command, runtime: Callable[[], Runtime]) -> click.Comman
             callback(runtime(), **options)
         except ConfigurationError as error:
             raise click.ClickException(str(error)) from error
+        except CallbackFailed as error:
+            raise click.ClickException(printable(f"{error} {error.__cause__!r}")) from error
+        except SystemExit as error:
+            raise click.ClickException(f"A handler ended the process with {error!r}.") from error
         except BrokenPipeError:
             raise  # click ends quietly, as `list | head` expects
         except OSError as error:

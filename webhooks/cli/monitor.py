@@ -75,7 +75,7 @@ def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     for problem in problems:
         terminal.console().print(safe(problem, "red"), soft_wrap=True)
     if problems:
-        raise SystemExit(1)
+        raise click.exceptions.Exit(1)
     terminal.console().print(safe("All is well.", "green"))
 
 

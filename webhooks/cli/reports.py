@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
+import click
+
 from ..documents import Broken
-from ..replay import Report
+from ..replay import LEFT_OUT, Report
 from . import terminal
 from .terminal import safe, status
 
@@ -23,6 +25,8 @@ def print_reports(
         counts[report.result] += 1
         failed |= not report.ok
         record = report.record
+        if report.result == LEFT_OUT:
+            continue
         if as_json:
             extra = {"result": report.result, "handlers": report.handlers, "detail": report.detail}
             terminal.print_json({**terminal.as_json(record), **extra})
@@ -39,4 +43,4 @@ def print_reports(
         totals = ", ".join(f"{count:,} {result}" for result, count in counts.items())
         print(f"{totals}." if counts else nothing)
     if failed:
-        raise SystemExit(1)
+        raise click.exceptions.Exit(1)

@@ -1,11 +1,11 @@
 """``send``."""
 
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TextIO
-from urllib.parse import urlsplit
 
 import click
 import requests
@@ -18,6 +18,7 @@ from ..errors import CannotSign, NotAnEvent
 from ..exports import is_export
 from ..imports import listed
 from ..providers.base import Delivery
+from ..records import State
 from ..runtime import Runtime
 from ..text import printable, shorten
 from . import terminal
@@ -49,8 +50,8 @@ def send(
 
     It retries 409, 429, 5xx and timeouts. FILE holds the provider's JSON, or an export.
     """
-    channel, parts = channel_named(runtime, source), urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.netloc:
+    channel = channel_named(runtime, source)
+    if not re.match(r"https?://[^/?]", url):
         raise click.BadParameter("it must begin with http:// or https://", param_hint="--to")
     outcomes: set[bool] = set()
     for document in documents(file):
@@ -72,7 +73,7 @@ def send(
     if not outcomes:
         raise click.ClickException("The file holds no events.")
     if False in outcomes:
-        raise SystemExit(1)
+        raise click.exceptions.Exit(1)
 
 
 def _prepare(
@@ -86,6 +87,10 @@ def _prepare(
     """Where to post, and a function that signs as of the moment it is called."""
     provider = channel.provider
     if is_export(value):
+        if value.get("source") != channel.name:
+            raise NotAnEvent(f"it was exported from source {value.get('source')!r}")
+        if value.get("state") == State.DISCARDED:
+            raise NotAnEvent("it was discarded, and would run if it were sent")
         tenant = tenant or value.get("tenant")
         delivery = signer.as_delivered(provider, value, event_id, event_type)
     else:

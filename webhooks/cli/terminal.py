@@ -27,7 +27,7 @@ _ROWS_A_TABLE = 500
 
 
 def console(*, stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
     if not made.is_terminal:
         made.width = 100_000  # a pipe gets whole values
     return made

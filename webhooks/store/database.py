@@ -61,7 +61,10 @@ class Database:
                 "Events cannot be received or processed from inside a handler, once() or an "
                 "idempotent view. Use hooks.after_commit()."
             )
-        if (session := self.open_session()) and session.in_transaction():
+        session = self.open_session()
+        if session and not session.is_active:
+            session.rollback()  # someone's flush has failed, and nothing is left to commit
+        elif session and session.in_transaction():
             session.commit()
 
     @contextmanager
@@ -85,6 +88,8 @@ class Database:
                     function()
                 except Exception:
                     log.exception("%r failed after the commit and will not run again", function)
+                    if session := self.open_session():
+                        session.rollback()
 
     def revision(self) -> str | None:
         with self.dialect.connect() as connection:

@@ -45,4 +45,5 @@ def claim(link: Link, key: str, kind: KeyKind, entry: Entry) -> Entry | None:
 
 
 def replace(link: Link, key: str, entry: Entry) -> None:
-    link.write(_UPDATE, {"key": key, **entry._asdict()})
+    if not link.write(_UPDATE, {"key": key, **entry._asdict()}):
+        raise RuntimeError("The key was rolled back in the middle of its own work.")

@@ -1,7 +1,7 @@
 """Deleting what is stored, in batches small enough to hold up no delivery."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,7 +19,7 @@ _HAS_PAYLOAD = events.c.content.is_not(None)
 
 def drop_ids(database: Database, source: str, before: datetime) -> Iterator[int]:
     for state, batch in _finished_batches(database, source, before):
-        batch_keys, newest = [row.event_key for row in batch], batch[-1].received_at
+        batch_keys, newest = [row.event_key for row in batch], max(map(_age, batch))
         horizon = horizons.c.source == source
         with database.connect() as link, link.transaction():
             link.add_new(horizons, {"source": source, "received_at": newest})
@@ -93,7 +93,9 @@ def _finished_batches(
     database: Database, source: str, before: datetime, *conditions: sa.ColumnElement[bool]
 ) -> Iterator[tuple[State, Sequence[Any]]]:
     for state in FINISHED:
-        query = sa.select(events.c.event_key, events.c.received_at, events.c.seq).where(
+        query = sa.select(
+            events.c.event_key, events.c.received_at, events.c.occurred_at, events.c.seq
+        ).where(
             events.c.source == source,
             events.c.state == state.value,
             events.c.received_at <= before,
@@ -107,6 +109,13 @@ def _finished_batches(
                 break
             yield state, batch
             after = Position(batch[-1].received_at, batch[-1].seq)
+
+
+def _age(row: Any) -> datetime:
+    """A provider's JSON is dated by the provider's clock, which may be somewhat ahead of ours."""
+    stated = min(row.occurred_at or row.received_at, row.received_at + timedelta(hours=1))
+    latest: datetime = max(row.received_at, stated)
+    return latest
 
 
 def _still(state: State, batch_keys: list[str]) -> sa.ColumnElement[bool]:

@@ -30,31 +30,37 @@ class Transaction:
         self.link = link
         self.database = database
         self.session = database.session()
-        #: As in a view, where a handler's writes are kept whether it commits or not.
+        #: As in a view. A handler's writes are kept whether it commits or not.
         self.keeps_only_commits = False
         self._root = link.connection.get_transaction()
-        self._escape: RuntimeError | None = None
+        #: Why it must not commit, even if users' code has caught the error and returned.
+        self._doom: RuntimeError | None = None
         self._callbacks: list[tuple[SessionTransaction, Callable[[], object]]] = []
+        self._begun_for_callback: SessionTransaction | None = None
 
     def after_commit(self, function: Callable[[], object]) -> None:
-        session = self.session
-        within = session.get_nested_transaction() or session.get_transaction() or session.begin()
+        within = self.session.get_nested_transaction() or self.session.get_transaction()
+        if within is None:
+            within = self._begun_for_callback = self.session.begin()
         self._callbacks.append((within, function))
 
     def keep_session(self) -> None:
         """Write out all that the Session holds. Users' code has returned."""
         self._check_intact()
-        # No one is left to roll back, so a Session that has not begun needs no savepoint.
-        self.session.join_transaction_mode = "rollback_only"
-        self.session.commit()
+        if self.session.in_transaction():
+            # No one is left to roll back, so a Session with no savepoint yet needs none.
+            self.session.join_transaction_mode = "rollback_only"
+            self.session.commit()
 
-    def keep_commits(self) -> None:
-        """Drop what users' code has not committed. It has returned."""
+    def keep_commits(self) -> bool:
+        """Drop what users' code has not committed, and say whether there was any."""
         self._check_intact()
-        # A callback that follows the last commit is dropped only along with writes.
-        callbacks = None if holds_writes(self.session) else list(self._callbacks)
+        dropped, callbacks = holds_writes(self.session), list(self._callbacks)
+        spoilt = dropped or not self.session.is_active
         self.session.rollback()
-        self._callbacks = self._callbacks if callbacks is None else callbacks
+        if not spoilt:  # a callback that follows the last commit goes only along with writes
+            self._callbacks = callbacks
+        return dropped
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -65,29 +71,45 @@ class Transaction:
 
     @contextmanager
     def commits_held_back(self) -> Iterator[None]:
-        """In the block, ``commit()`` and ``rollback()`` reach no further back than its start."""
+        """In the block, no way of ending a transaction reaches further back than its start."""
         session = self.session
-        current = session.begin_nested()
+
+        def begin(nested: bool = True) -> SessionTransaction:
+            return type(session).begin(session, nested=True)
+
+        current = begin()
 
         def restart_after(ending: str) -> None:
             nonlocal current
             getattr(current, ending)()
-            current = session.begin_nested()
+            current = begin()
 
-        shadows = {ending: partial(restart_after, ending) for ending in ("commit", "rollback")}
-        outer_shadows = {name: vars(session)[name] for name in shadows if name in vars(session)}
-        vars(session).update(shadows)
-        try:
+        # Closing keeps the work's writes, as returning from it does.
+        commit, rollback = partial(restart_after, "commit"), partial(restart_after, "rollback")
+        with _shadowed(session, begin=begin, commit=commit, rollback=rollback, close=commit):
             yield
-            current.commit()
-        finally:
-            for name in shadows:
-                delattr(session, name)
-            vars(session).update(outer_shadows)
+        current.commit()
+
+    def _begin(self, nested: bool = False) -> SessionTransaction:
+        begun, session = self._begun_for_callback, self.session
+        if begun and begun is session.get_transaction() and not nested:
+            return begun  # users' code has not begun one, so it may
+        return type(session).begin(session, nested)
+
+    def _close(self) -> None:
+        session = self.session
+        if holds_writes(session):
+            session.rollback()
+            if not self.keeps_only_commits:
+                self._doom = RuntimeError(
+                    "The session was closed with uncommitted writes, which would be lost. "
+                    "Commit first, or leave it open."
+                )
+        type(session).close(session)
 
     def _check_intact(self) -> None:
-        if self._escape:
-            raise self._escape  # even if the user's code caught it
+        if self._doom:
+            raise self._doom
         if not (self._root and self._root.is_active):
             raise RuntimeError(
                 "The transaction was ended through its raw connection. Call commit() and "
@@ -97,11 +119,11 @@ class Transaction:
             raise RuntimeError("The session was removed in the middle of its transaction.")
 
     def _refuse_escape(self, what: str) -> None:
-        self._escape = RuntimeError(
+        self._doom = RuntimeError(
             f"{what} would escape the transaction that makes these writes happen exactly once. "
             "Use hooks.session (under Flask-SQLAlchemy, db.session), or hooks.after_commit()."
         )
-        raise self._escape
+        raise self._doom
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
@@ -116,12 +138,12 @@ class Transaction:
             session.commit()
         session.expire_all()
         known = set(session.identity_map.values())
-        # Flask-SQLAlchemy's Session ignores `bind`.
-        session.get_bind = get_bind  # type: ignore[method-assign]
         session.join_transaction_mode = "create_savepoint"
         token = _current.set(self)
         try:
-            yield
+            # `get_bind`, because Flask-SQLAlchemy's Session ignores `bind`.
+            with _shadowed(session, get_bind=get_bind, begin=self._begin, close=self._close):
+                yield
         except BaseException:
             with suppress(Exception):  # the real rollback follows
                 session.rollback()
@@ -133,10 +155,23 @@ class Transaction:
             raise
         finally:
             _current.reset(token)
-            del session.get_bind
             session.join_transaction_mode = usual_mode
             if not self.database.shares_session:
                 session.close()
+
+
+@contextmanager
+def _shadowed(session: Session, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Replace methods on one Session, which the app's own code already holds."""
+    own = vars(session)
+    outer = {name: own[name] for name in methods if name in own}
+    own.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del own[name]
+        own.update(outer)
 
 
 @contextmanager
@@ -164,6 +199,26 @@ def _refuse_second_session(session: Session, begun: object, connection: sa.Conne
     ours = _current.get()
     if ours and session is not ours.session and connection.engine is ours.database.engine:
         ours._refuse_escape("A second Session")
+
+
+@sa.event.listens_for(Session, "before_attach")
+def _refuse_second_session_before_it_flushes(session: Session, instance: object) -> None:
+    ours = _current.get()
+    if ours and session is not ours.session:
+        with suppress(sa.exc.UnboundExecutionError):
+            if session.get_bind(type(instance)) is ours.database.engine:
+                ours._refuse_escape("A second Session")
+
+
+@sa.event.listens_for(sa.Engine, "handle_error")
+def _notice_lost_transaction(context: sa.engine.ExceptionContext) -> None:
+    """A deadlock on MySQL rolls back everything, and later statements begin anew in silence."""
+    ours, on_savepoint = _current.get(), ("ROLLBACK TO SAVEPOINT", "RELEASE SAVEPOINT")
+    is_ours = ours and context.connection is ours.link.connection
+    if ours and is_ours and (context.statement or "").startswith(on_savepoint):
+        ours._doom = ours._doom or RuntimeError(
+            "The database ended the transaction early, as it does after a deadlock or DDL."
+        )
 
 
 @sa.event.listens_for(sa.Engine, "commit")

@@ -14,6 +14,8 @@ _have_written: WeakSet[sa.Connection] = WeakSet()
 
 
 def holds_writes(session: Session) -> bool:
+    if not session.is_active:  # a failed flush has rolled them back
+        return False
     if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
         return True
     return session.in_transaction() and session.connection() in _have_written
