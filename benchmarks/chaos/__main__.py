@@ -1,0 +1,43 @@
+"""Deliver events through kills, cuts, crashes and failing handlers, and audit the effects."""
+
+import argparse
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from tests.services import KINDS
+
+from .app import BREAKAGES
+from .databases import DATABASES
+from .run import Run
+
+
+def holds(kind, options):
+    start = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(DATABASES[kind](Path(folder))) as database,
+    ):
+        run = Run(database, options.events, options.seed, options.breakage)
+        run.perform()
+        violations = list(run.violations())
+    print(f"{kind}, seed {options.seed}, {time.monotonic() - start:.0f} s")
+    print(f"  acknowledged: {len(run.acknowledged):,} of {options.events:,} events")
+    print("  answers:", ", ".join(f"{n:,} x {status}" for status, n in run.answers.most_common()))
+    print("  faults:", ", ".join(f"{n} {fault}" for fault, n in run.faults.most_common()))
+    for violation in violations[:5]:
+        print(f"  {violation}")
+    verdict = f"BROKEN: {len(violations):,} violations" if violations else "exactly one effect each"
+    print(f"  {verdict}", flush=True)
+    return not violations
+
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+parser.add_argument("--database", choices=DATABASES, action="append", help=f"default: {KINDS}")
+parser.add_argument("--events", type=int, default=5000)
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--break", dest="breakage", choices=BREAKAGES, help="show that it can fail")
+arguments = parser.parse_args()
+results = [holds(kind, arguments) for kind in arguments.database or KINDS]
+raise SystemExit(0 if all(results) else 1)

@@ -1,0 +1,17 @@
+"""The chaos run must be able to fail."""
+
+import subprocess
+
+import pytest
+
+from .servers import process
+
+
+@pytest.mark.parametrize("breakage", ["deduplication", "transaction"])
+def test_it_notices_a_broken_toolkit(breakage):
+    options = ["--database", "sqlite", "--events", 100, "--break", breakage]
+    with process("benchmarks.chaos", *options, stdout=subprocess.PIPE, text=True) as child:
+        output, _ = child.communicate(timeout=300)
+    assert child.returncode == 1
+    assert "took effect" in output
+    assert "BROKEN" in output
