@@ -2,21 +2,30 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 
 from ..records import Record, Selection, State
 from ..runtime import Runtime
 from ..store import search
 from ..store.search import Position
-from ..text import parse_moment
+from ..text import parse_moment, wildcard
 
 PAGE = 50
+_MOST_TYPES = 500
 FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 
 def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[list[Record], str]:
     """Newest first, and the next page's ``before``. Raises ``ValueError`` for a bad filter."""
     selection, after = _selection(runtime, filters), _position(before)
+    if "*" in (pattern := filters.get("type", "")):
+        # No index finds a wildcard, and one that matches little would read the whole table.
+        stored = search.stored_types(runtime.database, selection.sources, _MOST_TYPES)
+        if stored is not None:
+            selection = replace(selection, types=tuple(filter(wildcard(pattern).match, stored)))
+            if not selection.types:
+                return [], ""
     found = list(
         islice(search.find_after(runtime.database, selection, after, True, PAGE + 1), PAGE + 1)
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..records import KeyKind, State, now
+from ..records import WAITING, KeyKind, State, now
 from .columns import to_microseconds
 from .link import Link
 from .tables import events, failures, keys
@@ -61,7 +61,8 @@ def _count_query(states: tuple[State, ...], cap: int | None) -> sa.Executable:
 
 
 def due_before(link: Link, source: str, moment: datetime) -> int:
-    query = sa.select(sa.func.count()).where(events.c.source == source, events.c.due_at < moment)
+    waiting = events.c.source == source, events.c.state.in_([state.value for state in WAITING])
+    query = sa.select(sa.func.count()).where(*waiting, events.c.due_at < moment)
     return int(link.read(query)[0][0])
 
 

@@ -14,6 +14,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from ..errors import ConfigurationError, Unavailable
 from ..events import digest
+from . import prepared
 from .file_locks import FileLocks, locks_beside
 
 _SCHEMA_LOCK = digest("schema")
@@ -41,6 +42,10 @@ class Dialect(ABC):
     def connect(self) -> AbstractContextManager[sa.Connection]:
         return self.engine.connect()
 
+    def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
+        """Held around each transaction."""
+        return nullcontext()
+
     @abstractmethod
     def begin(self, connection: sa.Connection, *, durable: bool) -> None:
         """Start a transaction. One that is not ``durable`` may commit without a disk flush."""
@@ -62,7 +67,7 @@ class Dialect(ABC):
         """An INSERT that passes over rows whose key is taken, and hides no other error."""
 
     def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
-        return connection.execute(self.insert_new(table), row).rowcount == 1
+        return prepared.run(connection, self.insert_new(table), row).rowcount == 1
 
     def insert_and_commit(
         self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool
@@ -123,7 +128,7 @@ class PostgreSQL(Dialect):
         self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool
     ) -> bool:
         statement = self.insert_new(table) if durable else self._insert_without_flush(table)
-        return connection.execute(statement, row).rowcount == 1
+        return prepared.run(connection, statement, row).rowcount == 1
 
     @contextmanager
     def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
@@ -190,6 +195,9 @@ class SQLite(Dialect):
         self._one_at_a_time = threading.RLock() if shared else nullcontext()
         self._locks: FileLocks | None = None
 
+    def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
+        return self._locks_of(connection).writers_turn()
+
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         with self._one_at_a_time, self.engine.connect() as connection:
@@ -214,7 +222,8 @@ class SQLite(Dialect):
         self._prepare_to_write(connection, durable)
         usual, raw.isolation_level = raw.isolation_level, None
         try:
-            return self.insert_one(connection, table, row)
+            with self.turn_to_write(connection):
+                return self.insert_one(connection, table, row)
         finally:
             if not connection.invalidated:
                 raw.isolation_level = usual
@@ -238,10 +247,13 @@ class SQLite(Dialect):
             raw.execute(f"PRAGMA synchronous = {_SYNCHRONOUS_NORMAL}")
 
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
+        return self._locks_of(connection).acquire(key)
+
+    def _locks_of(self, connection: sa.Connection) -> FileLocks:
         if self._locks is None:
             path = connection.exec_driver_sql("PRAGMA database_list").all()[0][2]
             self._locks = locks_beside(path) if path else FileLocks(None)
-        return self._locks.acquire(key)
+        return self._locks
 
     def unlock(self, connection: sa.Connection, key: str) -> None:
         if self._locks:

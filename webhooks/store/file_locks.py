@@ -8,6 +8,13 @@ import errno
 import os
 import sys
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+_TURN = "0"
+_TURN_WAIT = 0.25
+_TURN_POLL = 0.0001
 
 if sys.platform == "win32":
     import msvcrt
@@ -31,7 +38,7 @@ class FileLocks:
         self._path = path
         self._descriptor: int | None = None
         self._held: set[int] = set()
-        self._mutex = threading.Lock()
+        self._mutex, self._writers = threading.Lock(), threading.Lock()
 
     def acquire(self, key: str) -> bool:
         offset = _offset(key)
@@ -57,8 +64,24 @@ class FileLocks:
             if self._descriptor is not None:
                 _set(self._descriptor, offset, False)
 
+    @contextmanager
+    def writers_turn(self) -> Iterator[None]:
+        """Queue for SQLite's one write lock, whose own waiters sleep on while it lies free.
+
+        This is only for speed. After a short wait we go ahead, and SQLite's timeout rules.
+        """
+        deadline = time.monotonic() + _TURN_WAIT
+        with ExitStack() as held:
+            if self._writers.acquire(timeout=_TURN_WAIT):
+                held.callback(self._writers.release)
+                while not (ours := self.acquire(_TURN)) and time.monotonic() < deadline:
+                    time.sleep(_TURN_POLL)
+                if ours:
+                    held.callback(self.release, _TURN)
+            yield
+
     def _forget(self) -> None:
-        self._held, self._mutex = set(), threading.Lock()
+        self._held, self._mutex, self._writers = set(), threading.Lock(), threading.Lock()
 
 
 def _offset(key: str) -> int:

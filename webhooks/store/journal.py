@@ -43,7 +43,7 @@ class Superseded(InProgress):
 
 
 def glance(link: Link, key: str) -> Glance | None:
-    found = link.read(_GLANCE, {"key": key})
+    found = link.run_prepared(_GLANCE, {"key": key}).rows
     return Glance(State(found[0][0]), found[0][1]) if found else None
 
 
@@ -120,7 +120,7 @@ def _add_later_pieces(link: Link, key: str, packed: list[bytes]) -> None:
 def claim(link: Link, record: Record) -> None:
     """Begin a transaction with this, under ``link.lock``, to be sure of holding the event."""
     expectation = {"key": record.key, "expected": record.version}
-    if link.dialect.locks_end_with_commit and not link.read(_CLAIM, expectation):
+    if link.dialect.locks_end_with_commit and not link.run_prepared(_CLAIM, expectation).rows:
         raise Superseded("Someone else is working on this event right now.")
 
 
@@ -147,7 +147,7 @@ def save(link: Link, record: Record, spare: Content | None = None) -> None:
     if spare and record.pruned:
         record.content, record.pruned, packed = spare, False, rows.pack(spare)
         values["content"] = packed[0]
-    if not link.write(_SAVE, values):
+    if not link.run_prepared(_SAVE, values).rowcount:
         raise Superseded("Someone else has changed this event meanwhile.")
     _add_later_pieces(link, record.key, packed)
 

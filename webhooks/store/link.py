@@ -7,7 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import InProgress
+from . import prepared
 from .dialects import Dialect, driver
+from .prepared import Executed
 
 
 class Link:
@@ -23,9 +25,17 @@ class Link:
     def read(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> Sequence[Any]:
-        if not self.in_transaction:
-            self.connection.rollback()  # MySQL would answer from the last read's snapshot
+        self._leave_snapshot()
         return self.connection.execute(statement, parameters).all()
+
+    def run_prepared(self, statement: sa.Executable, values: Mapping[str, Any]) -> Executed:
+        """For the statements that every delivery runs."""
+        self._leave_snapshot()
+        return prepared.run(self.connection, statement, values)
+
+    def _leave_snapshot(self) -> None:
+        if not self.in_transaction:
+            self.connection.rollback()  # or MySQL would answer as of the last read
 
     def write(self, statement: sa.Executable, parameters: Any = None) -> int:
         """Inside a transaction. Returns the number of rows matched."""
@@ -50,9 +60,10 @@ class Link:
         root = connection.begin()
         self.in_transaction = True
         try:
-            self.dialect.begin(connection, durable=durable)
-            yield
-            root.commit()
+            with self.dialect.turn_to_write(connection):
+                self.dialect.begin(connection, durable=durable)
+                yield
+                root.commit()
         except BaseException:
             self._roll_back()
             raise

@@ -18,6 +18,13 @@ from .tables import events
 
 PAGE = 500
 _DUE_PAGE = 200
+_MOST_TYPE_STRANDS = 8
+_NEXT_TYPE = (
+    sa.select(events.c.type)
+    .where(events.c.source == sa.bindparam("source"), events.c.type > sa.bindparam("after"))
+    .order_by(events.c.type)
+    .limit(1)
+)
 
 
 class Position(NamedTuple):
@@ -52,17 +59,34 @@ def find_after(
             yield position, record
 
 
+def stored_types(database: Database, sources: Sequence[str], most: int) -> set[str] | None:
+    """By hopping along the index, so it reads one entry for each. ``None`` if there are more."""
+    found = {""}
+    with database.connect() as link:
+        for source in sources:
+            last = ""
+            while following := link.read(_NEXT_TYPE, {"source": source, "after": last}):
+                found.add(last := following[0].type)
+                if len(found) > most:
+                    return None
+    return found
+
+
 def due(
     database: Database, sources: Sequence[str], moment: datetime
 ) -> Iterator[list[tuple[str, str]]]:
     """Pages of (source, key), the longest due first."""
     query = sa.select(events.c.source, events.c.event_key, events.c.due_at, events.c.seq)
-    query = query.where(events.c.due_at <= moment)
+    query = query.add_columns(events.c.received_at).where(events.c.due_at <= moment)
+    # Only failed events are indexed by due time, which spares each delivery two index writes.
+    # Pending ones are nearly all due, and have been since they arrived.
+    orders = {State.PENDING: events.c.received_at, State.FAILED: events.c.due_at}
     strands = [
         _paged(
-            database, query.where(events.c.source == it), events.c.due_at, None, False, _DUE_PAGE
+            database, query.where(events.c.source == it, _is(state)), time, None, False, _DUE_PAGE
         )
         for it in sources
+        for state, time in orders.items()
     ]
     merged = heapq.merge(*strands, key=lambda each: each[0])
     while page := [(row.source, row.event_key) for _, row in islice(merged, _DUE_PAGE)]:
@@ -103,6 +127,11 @@ def _paged(
             return
 
 
+def _is(state: State) -> sa.ColumnElement[bool]:
+    """As a literal, or the planner could not use a partial index."""
+    return events.c.state == sa.literal(state.value, literal_execute=True)
+
+
 def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     """Parts of a selection that an index can each give in order, without sorting."""
     source, state = events.c.source, events.c.state
@@ -110,7 +139,10 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     if selection.ids or selection.keys:
         # So few that the unique index is best. `matches` does the rest.
         return [[] if selection.states else states]
-    return [[source == name, each] for name in selection.sources for each in states]
+    types = [[events.c.type == it] for it in selection.types if "*" not in it]
+    if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:
+        types = [[]]
+    return [[source == name, a, *b] for name in selection.sources for a in states for b in types]
 
 
 def _conditions(selection: Selection) -> Iterator[sa.ColumnElement[bool]]:

@@ -44,8 +44,10 @@ def upgrade() -> None:
     create_index("webhooks_events", "by_time", ["source", "received_at"])
     create_index("webhooks_events", "by_state", ["source", "state", "received_at"])
     create_index("webhooks_events", "by_type", ["source", "type", "received_at"])
-    create_index("webhooks_events", "by_tenant", ["source", "tenant", "received_at"], "tenant")
-    create_index("webhooks_events", "by_due", ["source", "due_at"], "due_at")
+    create_index(
+        "webhooks_events", "by_tenant", ["source", "tenant", "received_at"], "tenant IS NOT NULL"
+    )
+    create_index("webhooks_events", "by_due", ["source", "due_at"], "state = 'failed'")
     create_table(
         "webhooks_pieces",
         sa.Column("event_key", DIGEST, primary_key=True),
@@ -86,8 +88,8 @@ def create_table(name: str, *columns: Any) -> None:
     op.create_table(name, *columns, if_not_exists=True, **by_dialect)
 
 
-def create_index(table: str, suffix: str, columns: list[str], not_null: str | None = None) -> None:
+def create_index(table: str, suffix: str, columns: list[str], only: str | None = None) -> None:
     name = f"{table}_{suffix}"
     if op.get_context().as_sql or not sa.inspect(op.get_bind()).has_index(table, name):
-        where = sa.text(f"{not_null} IS NOT NULL") if not_null else None
+        where = sa.text(only) if only else None
         op.create_index(name, table, columns, postgresql_where=where, sqlite_where=where)
