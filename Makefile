@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PORT ?= 8000
+EVENTS ?= 5000
+SEED ?= 1
 VENV ?= .venv
 BIN = $(VENV)/bin
 URL = http://127.0.0.1:$(PORT)
@@ -9,7 +11,7 @@ ifndef DASHBOARD_PASSWORD
 export DASHBOARD_PASSWORD := $(shell $(PYTHON) -c 'import secrets; print(secrets.token_hex(8))')
 endif
 
-.PHONY: run test lint
+.PHONY: run test test-oldest lint docs chaos bench
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-shop
@@ -34,6 +36,22 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+
+# The core tests again, on the lowest Flask, SQLAlchemy and Alembic that setup.cfg allows.
+test-oldest: $(VENV)/.has-test
+	rm -rf $(VENV)/oldest
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/oldest \
+		$$(sed -nE 's/^ +(Flask|SQLAlchemy|alembic)>=/\1==/p' setup.cfg)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -n 3 --ignore tests/providers --ignore tests/test_chaos.py
+
+chaos: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.chaos --events $(EVENTS) --seed $(SEED) $(ARGS)
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

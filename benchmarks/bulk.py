@@ -4,6 +4,7 @@ python -m benchmarks.bulk [--database KIND] [--events N]
 """
 
 import argparse
+import os
 import re
 import subprocess
 import tempfile
@@ -24,7 +25,8 @@ def peak_megabytes(pid):
 
 
 def measure(url, *command, stdout=subprocess.DEVNULL, env=None):
-    app, start, peak = f"benchmarks.host:toolkit({url!r})", time.perf_counter(), 0
+    app, start, peak = f"benchmarks.receiver:toolkit({url!r})", time.perf_counter(), 0
+    user = os.times().children_user
     with process("flask", "--app", app, "webhooks", *command, stdout=stdout, env=env) as child:
         while child.poll() is None:
             with suppress(TypeError, OSError):  # it is exiting
@@ -32,7 +34,7 @@ def measure(url, *command, stdout=subprocess.DEVNULL, env=None):
             time.sleep(0.02)
     if child.returncode:
         raise SystemExit(f"{command} exited with {child.returncode}")
-    return time.perf_counter() - start, peak
+    return time.perf_counter() - start, os.times().children_user - user, peak
 
 
 def commands(kind, count):
@@ -52,10 +54,10 @@ def main():
     options = parser.parse_args()
     tenth = dict(commands(options.database, options.events // 10))
     print(f"{options.database}: {options.events // 10:,} against {options.events:,} events")
-    for name, (seconds, peak) in commands(options.database, options.events):
-        small, _ = tenth[name]
-        times = f"{small:6.1f} s {seconds:7.1f} s  {seconds / small:4.1f} times"
-        print(f"{name:15} {times}  peak {peak:.0f} MB", flush=True)
+    for name, (seconds, cpu, peak) in commands(options.database, options.events):
+        small, small_cpu, _ = tenth[name]
+        times = f"{small:5.1f} s {seconds:6.1f} s {seconds / small:5.1f} times"
+        print(f"{name:15} {times} ({cpu / small_cpu:.1f} in CPU), peak {peak:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,9 @@
-"""The app that is measured, and the database settings that every receiver shares."""
+"""The tables and the database settings that every receiver shares."""
 
 import sqlalchemy as sa
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase
-
-from webhooks import Webhooks
-from webhooks.dashboard import Dashboard
-from webhooks.providers import Stripe
 
 SECRET = "whsec_benchmark"
 
@@ -41,17 +37,3 @@ def host(url):
         with app.app_context():
             sa.event.listen(db.engine, "connect", lambda raw, _: raw.executescript(pragmas))
     return app, db
-
-
-def toolkit(url, defer=False):
-    app, db = host(url)
-    hooks = Webhooks(db)
-    payments = hooks.source("stripe", Stripe(), secret=SECRET, defer=defer)
-
-    @payments.on("payment_intent.succeeded")
-    def credit(event):
-        db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
-
-    app.register_blueprint(hooks, url_prefix="/webhooks")
-    app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
-    return app

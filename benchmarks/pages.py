@@ -11,7 +11,7 @@ from tests.services import KINDS
 from webhooks.events import event_key
 from webhooks.records import State
 
-from .host import toolkit
+from .receiver import toolkit
 from .stock import database, fill
 
 PAGES = {

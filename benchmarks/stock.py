@@ -15,9 +15,15 @@ from webhooks.runtime import runtimes
 from webhooks.store import rows, tables
 
 from . import payloads
-from .host import Model, toolkit
+from .host import Model
+from .receiver import toolkit
 
 _ROWS_A_COMMIT = 5000
+_OUTCOMES = {
+    State.DONE: Outcome.SUCCEEDED,
+    State.DEAD: Outcome.FAILED,
+    State.PENDING: Outcome.PENDING,
+}
 
 
 @contextmanager
@@ -41,7 +47,7 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
 
     def row(number):
         event_id, state = f"evt_stock_{number}", state_of(number)
-        outcome = Outcome.SUCCEEDED if state is State.DONE else Outcome.FAILED
+        outcome = _OUTCOMES[state]
         record = Record(
             key=(key := event_key("stripe", None, event_id)),
             source="stripe",
@@ -52,7 +58,8 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
             occurred_at=None,
             received_at=end - step * (count - number),
             state=state,
-            attempts=1,
+            attempts=int(state is not State.PENDING),
+            due_at=end if state is State.PENDING else None,
             handlers={"credit": outcome},
         )
         return rows.to_row(record, packed)
@@ -67,7 +74,7 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
         for start in range(0, count, _ROWS_A_COMMIT):
             numbers = range(start, min(start + _ROWS_A_COMMIT, count))
             connection.execute(sa.insert(tables.events).inline(), list(map(row, numbers)))
-            if broken := [failure(n) for n in numbers if state_of(n) is not State.DONE]:
+            if broken := [failure(n) for n in numbers if state_of(n) is State.DEAD]:
                 connection.execute(sa.insert(tables.failures), broken)
             connection.commit()
     if url.startswith("postgresql"):  # as autovacuum would have, over those days

@@ -1,0 +1,25 @@
+"""The toolkit's app, apart from its rivals so that they run without it loaded."""
+
+from webhooks import Webhooks
+from webhooks.dashboard import Dashboard
+from webhooks.providers import GoCardless, Stripe
+
+from .host import SECRET, Credit, host
+
+
+def toolkit(url, defer=False):
+    app, db = host(url)
+    hooks = Webhooks(db)
+    payments = hooks.source("stripe", Stripe(), secret=SECRET, defer=defer)
+
+    @payments.on("payment_intent.succeeded")
+    def credit(event):
+        db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
+
+    @hooks.source("batches", GoCardless(), secret=SECRET).on("*")
+    def credit_part(event):
+        db.session.add(Credit(payment=event.id, cents=1))
+
+    app.register_blueprint(hooks, url_prefix="/webhooks")
+    app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
+    return app
