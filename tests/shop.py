@@ -1,6 +1,7 @@
 """A host app for tests. Its handlers leave effects in a table."""
 
 import json
+import threading
 from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
@@ -48,14 +49,16 @@ class Shop:
         self._app = Flask("shop")
         self._app.config.update(SQLALCHEMY_DATABASE_URI=url, TESTING=True, **config)
         self.config = self._app.config
+        self._registering = threading.Lock()
         self.db = SQLAlchemy(self._app)
         self.hooks = Webhooks(self.db)
         self.outside = sa.create_engine(url, poolclass=sa.NullPool)
 
     @property
     def app(self):
-        if "webhooks" not in self._app.blueprints:
-            self._app.register_blueprint(self.hooks, url_prefix="/webhooks")
+        with self._registering:  # racing threads may be the first to use it
+            if "webhooks" not in self._app.blueprints:
+                self._app.register_blueprint(self.hooks, url_prefix="/webhooks")
         return self._app
 
     @property

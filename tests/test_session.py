@@ -252,3 +252,17 @@ def test_a_callback_that_spoils_the_session_spoils_nothing_else(shop):
         shop.hooks.once("a", lambda: shop.hooks.after_commit(spoil))
         shop.hooks.once("b", lambda: shop.write("b"))
     assert shop.effects() == ["b"]
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_settings_from_the_apps_listeners_reach_the_handler(shop):
+    @shop.source().on("*")
+    def handler(event):
+        query = sa.text("SELECT current_setting('shop.pool') || current_setting('shop.begin')")
+        shop.write(shop.db.session.scalar(query))
+
+    with shop.app.app_context():
+        engine = shop.db.engine
+    sa.event.listen(engine, "checkout", lambda raw, *_: raw.execute("SET shop.pool = 'a'"))
+    sa.event.listen(engine, "begin", lambda it: it.connection.execute("SET LOCAL shop.begin = 'b'"))
+    assert (shop.deliver().status_code, shop.effects()) == (200, ["ab"])

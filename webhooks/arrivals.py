@@ -79,10 +79,8 @@ class Arrival:
             record.state = State.DISCARDED
         # A process that only defers may not have imported any handlers.
         elif names or (channel.defer and not channel.handlers.by_name):
-            record.handlers, record.due_at = (
-                dict.fromkeys(names, Outcome.PENDING),
-                record.received_at,
-            )
+            record.handlers = dict.fromkeys(names, Outcome.PENDING)
+            record.due_at = record.received_at
         else:
             record.state = State.IGNORED
         self._first = record

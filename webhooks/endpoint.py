@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from flask import Request, abort
-from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from .announcer import send
 from .answers import answer_for, problem, response, unavailable, verdict_of
@@ -39,13 +39,13 @@ def read_body(runtime: Runtime, channel: Channel, request: Request) -> None:
     # One more, because a chunked body is cut at the limit without an error.
     request.max_content_length = request.max_form_memory_size = limit + 1
     request.max_form_parts = MAX_FORM_FIELDS
-    refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
     try:
-        if len(request.get_data()) <= limit:
-            return
+        if len(request.get_data()) > limit:
+            raise RequestEntityTooLarge
+        return
     except RequestEntityTooLarge:
-        pass
-    except (ClientDisconnected, OSError):
+        refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
+    except Exception:  # each WSGI server has its own errors for a broken transfer
         refusal = Refusal(400, "the body was cut short", "Did a WSGI middleware read it first?")
     abort(response(_refuse(runtime, channel, refusal)))
 

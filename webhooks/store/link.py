@@ -57,11 +57,10 @@ class Link:
         """
         connection = self.connection
         connection.rollback()
-        root = connection.begin()
         self.in_transaction = True
         try:
             with self.dialect.turn_to_write(connection):
-                self.dialect.begin(connection, durable=durable)
+                root = self.dialect.begin(connection, durable=durable)
                 yield
                 root.commit()
         except BaseException:
