@@ -41,13 +41,11 @@ def upgrade() -> None:
         sa.Column("content", BLOB),
         sa.UniqueConstraint("event_key", name="webhooks_events_identity"),
     )
-    create_index("webhooks_events", "by_time", ["source", "received_at"])
-    create_index("webhooks_events", "by_state", ["source", "state", "received_at"])
-    create_index("webhooks_events", "by_type", ["source", "type", "received_at"])
-    create_index(
-        "webhooks_events", "by_tenant", ["source", "tenant", "received_at"], "tenant IS NOT NULL"
-    )
-    create_index("webhooks_events", "by_due", ["source", "due_at"], "state = 'failed'")
+    create_paging_index("by_time", ["source", "received_at"])
+    create_paging_index("by_state", ["source", "state", "received_at"])
+    create_paging_index("by_type", ["source", "type", "received_at"])
+    create_paging_index("by_tenant", ["source", "tenant", "received_at"], "tenant IS NOT NULL")
+    create_paging_index("by_due", ["source", "due_at"], "state = 'failed'")
     create_table(
         "webhooks_pieces",
         sa.Column("event_key", DIGEST, primary_key=True),
@@ -79,7 +77,14 @@ def upgrade() -> None:
     )
 
 
-# MySQL commits each DDL statement, so both helpers can resume a run that was killed halfway.
+def create_paging_index(suffix: str, columns: list[str], only: str | None = None) -> None:
+    # Pages break ties by `seq`, which SQLite and InnoDB put in every index. Without it,
+    # PostgreSQL sorts all that is left for each page whenever its statistics are stale.
+    tie_breaker = ["seq"] if op.get_context().dialect.name == "postgresql" else []
+    create_index("webhooks_events", suffix, columns + tie_breaker, only)
+
+
+# MySQL commits each DDL statement, so these two can resume a run that was killed halfway.
 
 
 def create_table(name: str, *columns: Any) -> None:
