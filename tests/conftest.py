@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 from werkzeug.serving import make_server
 
+from . import mysql
 from .servers import gunicorn
 from .services import KINDS, new_database
 from .shop import Shop, create_effects
@@ -21,6 +22,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    stack = ExitStack()
+    stack.enter_context(mysql.shared_by_this_run())
+    config.add_cleanup(stack.close)
 
 
 @pytest.fixture(params=KINDS)

@@ -4,9 +4,12 @@ import os
 import uuid
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import sqlalchemy as sa
+
+from . import mysql
 
 KINDS = ["sqlite", "postgresql", "mariadb"]
 SERVERS = {
@@ -15,6 +18,9 @@ SERVERS = {
     ),
     "mariadb": os.environ.get("WEBHOOKS_TEST_MARIADB", "mysql+pymysql://root@127.0.0.1/"),
 }
+#: More kinds, which a test asks for by name: other drivers for PostgreSQL, and MySQL itself.
+DRIVERS = ["psycopg2", "pg8000"]
+MYSQLS = ["mysql84", "mysql9"]
 
 
 def missing(service, why):
@@ -42,23 +48,37 @@ def answers(kind):
     return True
 
 
+def server_of(kind):
+    """The URL of the kind's server. Skips the test if there is none."""
+    if kind in DRIVERS:
+        if not find_spec(kind):
+            missing(kind, "is not installed")
+        return server_of("postgresql").set(drivername=f"postgresql+{kind}")
+    if kind in MYSQLS:
+        if not mysql.program(kind).exists():
+            missing(kind, "is not installed (`make tools` installs it)")
+        return sa.make_url(mysql.server_url(kind))
+    if not answers(kind):
+        missing(kind, f"does not answer (WEBHOOKS_TEST_{kind.upper()} holds its URL)")
+    return sa.make_url(SERVERS[kind])
+
+
 @contextmanager
 def new_database(kind, folder):
     name = f"webhooks_test_{uuid.uuid4().hex[:12]}"
     if kind == "sqlite":
         yield f"sqlite:///{folder}/{name}.db"
         return
-    if not answers(kind):
-        missing(kind, f"does not answer (WEBHOOKS_TEST_{kind.upper()} holds its URL)")
+    server = server_of(kind)
+    is_postgresql = server.get_backend_name() == "postgresql"
     # The least helpful default: it holds no emoji and merges case.
-    options = " CHARACTER SET latin1" if kind == "mariadb" else ""
-    administer(kind, f"CREATE DATABASE {name}{options}")
-    url = sa.make_url(SERVERS[kind]).set(database=name).render_as_string(hide_password=False)
+    administer(server, f"CREATE DATABASE {name}{'' if is_postgresql else ' CHARACTER SET latin1'}")
+    url = server.set(database=name).render_as_string(hide_password=False)
     try:
         yield url
     finally:
         cut_connections(url)
-        administer(kind, f"DROP DATABASE {name}{' WITH (FORCE)' if kind == 'postgresql' else ''}")
+        administer(server, f"DROP DATABASE {name}{' WITH (FORCE)' if is_postgresql else ''}")
 
 
 def cut_connections(url):
