@@ -1,0 +1,1 @@
+"""The promise, in every set-up that the manual lists as supported."""

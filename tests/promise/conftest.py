@@ -1,0 +1,39 @@
+import pytest
+
+from .ways import Handler, Once, View
+
+
+@pytest.fixture
+def kind(setup):
+    return setup.kind
+
+
+@pytest.fixture
+def shop(setup, url, make_shop):
+    return make_shop(url, SQLALCHEMY_ENGINE_OPTIONS=dict(setup.engine_options))
+
+
+@pytest.fixture
+def session(shop):
+    return shop.db.session
+
+
+@pytest.fixture(params=[Handler, Once, View], ids=["handler", "once", "view"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def poison(shop, kind):
+    """On SQLite, writing this effect makes a trigger roll the whole transaction back."""
+    if kind != "sqlite":
+        yield None
+        return
+    with shop.outside.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE TRIGGER poison BEFORE INSERT ON effects WHEN NEW.what = 'poison' "
+            "BEGIN SELECT RAISE(ROLLBACK, 'poisoned'); END"
+        )
+    yield "poison"
+    with shop.outside.begin() as connection:
+        connection.exec_driver_sql("DROP TRIGGER poison")
