@@ -109,6 +109,16 @@ def test_a_body_that_middleware_read_is_named_in_the_log(lite, caplog):
     assert "already read it" in caplog.text
 
 
+def test_a_chunked_body_that_the_server_drops_is_named(lite, caplog):
+    lite.ledger()
+    body = json.dumps(stripe_event()).encode()
+    headers = stripe_headers(body) | {"Transfer-Encoding": "chunked"}
+    answer = lite.client.post("/webhooks/stripe", data=body, headers=headers)
+    assert (answer.status_code, lite.effects()) == (411, [])
+    assert "chunked" in answer.json["detail"]
+    assert "wsgi.input_terminated" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("provider", "secret"),
     [

@@ -1,7 +1,6 @@
 """From what a provider parsed to records that can be stored."""
 
 import json
-import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from .channel import Channel
+from .credentials import Secret, is_credential, storable
 from .errors import CallbackFailed, NotAnEvent
-from .events import Event, event_key
+from .events import Event, Headers, event_key
 from .providers.base import Defect, Delivery, ParsedEvent, Provider
 from .providers.payloads import as_text, payload_digest
 from .records import Content, Outcome, Record, State
@@ -21,9 +21,6 @@ MAX_NAME_LENGTH = 255
 MAX_NESTING = 100
 
 _TOO_DEEP = f"the payload is nested more than {MAX_NESTING} deep"
-_CREDENTIAL = re.compile(
-    "authorization|cookie|secret|password|api-?key|(auth|access|id)-token|jwt", re.IGNORECASE
-)
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 T = TypeVar("T")
 
@@ -50,7 +47,7 @@ class Arrival:
     _first: Record | None = None
 
     def record(self) -> Record:
-        parsed = self.parsed
+        parsed, headers = self.parsed, storable(self.headers())
         return Record(
             key=self.key,
             source=self.channel.name,
@@ -61,7 +58,7 @@ class Arrival:
             occurred_at=parsed.occurred_at,
             received_at=self.received_at,
             defect=self.defect,
-            content=None if self.pruned else Content(_serialise(parsed.payload), self.headers()),
+            content=None if self.pruned else Content(_serialise(parsed.payload), headers),
             pruned=self.pruned,
         )
 
@@ -75,7 +72,7 @@ class Arrival:
             record.state = self.finished_as
         elif record.defect:
             record.state = State.DEAD
-        elif channel.accept and not _ask("accept", channel.accept, channel, record):
+        elif channel.accept and not _ask("accept", channel.accept, self, record):
             record.state = State.DISCARDED
         # A process that only defers may not have imported any handlers.
         elif names or (channel.defer and not channel.handlers.by_name):
@@ -92,7 +89,7 @@ class Arrival:
 
 
 def arrivals_in(
-    channel: Channel, delivery: Delivery, tenant: str | None, secrets: Sequence[str] = ()
+    channel: Channel, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]] = ()
 ) -> list[Arrival]:
     """The events in a delivery. Raises :class:`NotAnEvent`."""
     elements = _parse(channel.provider, delivery)
@@ -150,17 +147,12 @@ def arrival(
 
 
 def without_credentials(
-    headers: Mapping[str, str], provider: Provider, secrets: Sequence[str] = ()
+    headers: Mapping[str, str], provider: Provider, secrets: Sequence[Secret[str]] = ()
 ) -> dict[str, str]:
-    # A short secret would be found by chance inside other values.
-    long_secrets = [secret for secret in secrets if len(secret) >= 8]
     return {
         name: value
         for name, value in headers.items()
-        if not _CREDENTIAL.search(name)
-        and name.title() not in provider._secret_headers
-        and value not in secrets
-        and not any(secret in value for secret in long_secrets)
+        if name.title() not in provider._secret_headers and not is_credential(name, value, secrets)
     }
 
 
@@ -193,15 +185,15 @@ def _check_length(what: str, text: str, limit: int) -> None:
 
 
 def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
-    found = _ask("tenant", function, each.channel, each.record())
+    found = _ask("tenant", function, each, each.record())
     tenant = "" if found is None else str(found)
     _check_length("tenant", tenant, MAX_NAME_LENGTH)
     return tenant or None
 
 
-def _ask(option: str, function: Callable[[Event], T], channel: Channel, record: Record) -> T:
+def _ask(option: str, function: Callable[[Event], T], each: Arrival, record: Record) -> T:
     try:
-        return function(channel.event(record))
+        return function(replace(each.channel.event(record), headers=Headers(each.headers())))
     except Exception as error:
         raise CallbackFailed(f"the source's {option} function raised") from error
 

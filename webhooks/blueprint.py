@@ -8,7 +8,7 @@ from functools import partial, update_wrapper, wraps
 from typing import Any, Literal, TypeVar, cast
 from weakref import WeakSet
 
-from flask import Blueprint, Flask, Response, current_app, has_app_context, request
+from flask import Blueprint, Flask, Response, current_app, has_app_context
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy.orm import Session
 
@@ -16,6 +16,7 @@ from . import endpoint, tasks
 from .answers import problem, response
 from .channel import Channel, SecretOfTenant, Secrets
 from .cli import add_commands
+from .credentials import handles_secrets
 from .errors import ConfigurationError
 from .events import Event
 from .handlers import Handlers, runs_later
@@ -53,6 +54,7 @@ class Webhooks(Blueprint):
         self.url_value_preprocessor(self._read_body)
         add_commands(self.cli, self._runtime)
 
+    @handles_secrets
     def source(
         self,
         name: str,
@@ -251,11 +253,11 @@ class Webhooks(Blueprint):
     def _read_body(self, route: str | None, values: dict[str, Any] | None) -> None:
         if route and (source := self._sources_by_route.get(route.rpartition(".")[2])):
             runtime = self._runtime()
-            endpoint.read_body(runtime, runtime.channels[source], request)
+            endpoint.read_body(runtime, runtime.channels[source])
 
     def _receive(self, source: str, tenant: str | None = None) -> Response:
         runtime = self._runtime()
-        return response(endpoint.serve(runtime, runtime.channels[source], request, tenant))
+        return response(endpoint.serve(runtime, runtime.channels[source], tenant))
 
 
 def _unknown_source(stray: str) -> Response:

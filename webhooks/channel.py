@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
+from .credentials import Secret, handles_secrets
 from .errors import CallbackFailed, ConfigurationError
 from .events import Event, Headers
 from .handlers import Handlers
@@ -15,7 +16,7 @@ Secrets = str | Sequence[str]
 SecretOfTenant = Callable[[str], Secrets | None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Channel:
     name: str
     provider: Provider
@@ -27,6 +28,10 @@ class Channel:
     deduplicate: bool
     on_conflict: Literal["reject", "acknowledge"]
     defer: bool | Callable[[str], object]
+
+    def __repr__(self) -> str:
+        """Only the name: the provider, the URL and the functions may each hold a secret too."""
+        return f"<Channel {self.name!r}>"
 
     def matching(self, event_type: str) -> list[str]:
         broader = [event_type.partition(".")[0]] if self.provider._type_has_action else []
@@ -49,12 +54,16 @@ class Channel:
             attempt=record.attempts,
         )
 
-    def secrets(self, tenant: str | None) -> Sequence[str]:
+    def secrets(self, tenant: str | None) -> list[Secret[str]]:
         """What to verify with. Empty for an unknown tenant."""
         if not callable(self.secret):
-            return self.secret or ()
+            return list(map(Secret, self.secret or ()))
+        return [] if tenant is None else list(map(Secret, self._look_up(tenant)))
+
+    @handles_secrets
+    def _look_up(self, tenant: str) -> Sequence[str]:
         try:
-            found = None if tenant is None else self.secret(tenant)
+            found = cast(SecretOfTenant, self.secret)(tenant)
         except Exception as error:
             raise CallbackFailed("the source's secret function raised") from error
         return () if found is None else usable_secrets(self.provider, found)

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from flask import Request, abort
+from flask import Request, abort, request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from .announcer import send
 from .answers import answer_for, problem, response, unavailable, verdict_of
 from .arrivals import MAX_NAME_LENGTH, TooManyEvents, arrivals_in
 from .channel import Channel
+from .credentials import Secret, bare_url, forget_locals, masked
 from .errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
 from .events import Headers
 from .logs import fields, log
@@ -19,9 +20,13 @@ from .runtime import Runtime, setting_name
 from .signals import delivery_answered, delivery_refused
 from .store.database import DATABASE_ERRORS
 from .store.dialects import describe
-from .verification import bind_token, verified_secret
+from .verification import bind_token, verify
 
 _PATH_CHARACTERS = "/:@!$&'()*+,;="
+_CHUNKED_HINT = (
+    "The WSGI server does not set wsgi.input_terminated, so Flask cannot read a body that has no "
+    "Content-Length. Use one that does, such as gunicorn, or a proxy that buffers requests."
+)
 
 
 class Refusal(Exception):
@@ -33,7 +38,7 @@ class Refusal(Exception):
         self.status, self.cause, self.hint, self.error = status, cause, hint, error
 
 
-def read_body(runtime: Runtime, channel: Channel, request: Request) -> None:
+def read_body(runtime: Runtime, channel: Channel) -> None:
     """Cache the raw body under our limits, before the app's hooks can consume it."""
     limit = runtime.settings.max_body_bytes or channel.provider.max_body_bytes
     # One more, because a chunked body is cut at the limit without an error.
@@ -42,7 +47,9 @@ def read_body(runtime: Runtime, channel: Channel, request: Request) -> None:
     try:
         if len(request.get_data()) > limit:
             raise RequestEntityTooLarge
-        return
+        if not _dropped_by_server():
+            return
+        refusal = Refusal(411, "this server drops a chunked body", _CHUNKED_HINT)
     except RequestEntityTooLarge:
         refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
     except Exception:  # each WSGI server has its own errors for a broken transfer
@@ -50,9 +57,19 @@ def read_body(runtime: Runtime, channel: Channel, request: Request) -> None:
     abort(response(_refuse(runtime, channel, refusal)))
 
 
-def serve(runtime: Runtime, channel: Channel, request: Request, tenant: str | None) -> Answer:
+def _dropped_by_server() -> bool:
+    """Werkzeug reads a chunked body as empty unless the server vouches for where it ends."""
+    return (
+        "chunked" in request.headers.get("Transfer-Encoding", "").lower()
+        and "wsgi.input_terminated" not in request.environ
+        and not request.get_data()
+    )
+
+
+def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
+    # The request is never a local variable here, because its repr shows the URL's query.
     delivery = Delivery(
-        request.get_data(), _headers(request), public_url(channel, request, tenant), request.method
+        request.get_data(), _headers(), public_url(channel, request, tenant), request.method
     )
     try:
         return _receive(runtime, channel, delivery, tenant)
@@ -71,31 +88,28 @@ def serve(runtime: Runtime, channel: Channel, request: Request, tenant: str | No
 
 
 def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:
-    provider, secrets = channel.provider, _secrets(channel, tenant)
+    secrets = _secrets(channel, tenant)
     try:
-        handshake = provider._challenge(delivery, secrets[0]) or provider._handshake(
-            delivery, verified_secret(provider, delivery, secrets)
-        )
-        if handshake:
+        if handshake := verify(channel, delivery, secrets):
             send(delivery_answered, runtime.app, source=channel.name, outcome="handshake")
             return handshake
-        if token := provider._token(delivery):
+        if token := channel.provider._token(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
     except InvalidSignature as error:
-        raise Refusal(401, str(error), _hint(channel, delivery)) from None
+        raise Refusal(401, masked(str(error), secrets), _hint(channel, delivery)) from None
     except Unavailable as error:
-        raise Refusal(503, str(error)) from None
+        raise Refusal(503, masked(str(error), secrets)) from None
     arrivals = arrivals_in(channel, delivery, tenant, secrets)
     receipts = runtime.inbox.receive(arrivals)
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=channel.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
-    return provider._answer(
+    return channel.provider._answer(
         answer_for(ids, receipts, reject_conflicts=channel.on_conflict == "reject")
     )
 
 
-def _secrets(channel: Channel, tenant: str | None) -> Sequence[str]:
+def _secrets(channel: Channel, tenant: str | None) -> Sequence[Secret[str]]:
     # A stranger cannot tell an unknown tenant from a wrong signature by the status.
     unknown = "no secret is known for this URL"
     if tenant and (len(tenant) > MAX_NAME_LENGTH or not tenant.isprintable()):
@@ -115,11 +129,13 @@ def _hint(channel: Channel, delivery: Delivery) -> str:
     length = delivery.headers.get("Content-Length", "0")
     if length.isascii() and length.isdigit() and length.lstrip("0") and not delivery.body:
         return "The body was empty: something, such as a WSGI middleware, had already read it."
+    if delivery.method == "POST" and not (delivery.body or "Content-Length" in delivery.headers):
+        return "The body was empty and had no Content-Length: the server may have dropped it."
     hint = f"The secret is {setting_name(channel.name, 'SECRET')}, unless secret= is given."
     if channel.provider._signs_url:
-        url, mark, _ = delivery.url.partition("?")  # a query may hold a token
+        query = " with its query" if "?" in delivery.url else ""
         hint += (
-            f" The URL checked was {url}{mark and ' with its query'}; behind a proxy, "
+            f" The URL checked was {bare_url(delivery.url)}{query}; behind a proxy, "
             f"set {setting_name(channel.name, 'URL')}."
         )
     return hint
@@ -127,6 +143,7 @@ def _hint(channel: Channel, delivery: Delivery) -> str:
 
 def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
     status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
+    forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
     log.log(
         logging.ERROR if status >= 500 else logging.WARNING,
         "%s delivery refused with %d: %s",
@@ -139,7 +156,7 @@ def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
     return channel.provider._answer(answer)
 
 
-def _headers(request: Request) -> Headers:
+def _headers() -> Headers:
     return Headers(
         (name.removeprefix("HTTP_").replace("_", "-"), value)
         for name, value in request.environ.items()

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from .credentials import Secret, is_credential, storable
+
 # Outside APIs remember the keys made from this, so it can never change.
 _IDEMPOTENCY_NAMESPACE = uuid.UUID("6f0c1f0e-5b1d-4c52-9a57-3f6d2f4b8e11")
 
@@ -30,7 +32,12 @@ class Headers(Mapping[str, str]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"Headers({self._values!r})"
+        plain = storable(self)
+        shown = {
+            name: value if name in plain and not is_credential(name, value) else Secret(value)
+            for name, value in self.items()
+        }
+        return f"Headers({shown!r})"
 
 
 @dataclass(frozen=True, kw_only=True)

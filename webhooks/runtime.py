@@ -14,6 +14,7 @@ from flask import Flask, has_request_context
 
 from .announcer import Announcer
 from .channel import Channel, usable_secrets
+from .credentials import handles_secrets
 from .dispatch import Dispatcher
 from .errors import ConfigurationError
 from .inbox import Inbox
@@ -97,6 +98,7 @@ def setting_name(source: str, suffix: str) -> str:
     return f"WEBHOOKS_{re.sub('[^A-Z0-9]', '_', source.upper())}_{suffix}"
 
 
+@handles_secrets
 def _configured(channel: Channel, app: Flask) -> Channel:
     """With the app's secret and URL filled in and checked."""
     setting = setting_name(channel.name, "SECRET")

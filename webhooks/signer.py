@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from .credentials import handles_secrets
 from .errors import NotAnEvent
 from .providers.base import Delivery, Provider
 from .providers.payloads import payload_digest
@@ -45,6 +46,7 @@ def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:
     return {provider._tenant_header: tenant} if provider._tenant_header and tenant else {}
 
 
+@handles_secrets
 def signed(
     provider: Provider, delivery: Delivery, secret: str, url: str, headers: Mapping[str, str]
 ) -> Delivery:

@@ -13,6 +13,7 @@ from werkzeug.test import TestResponse
 
 from . import signer
 from .channel import Channel
+from .credentials import Secret
 from .endpoint import public_url
 from .providers.base import Provider
 from .runtime import Runtime, runtimes
@@ -58,7 +59,7 @@ def deliver(
     body = payload.encode() if isinstance(payload, str) else payload
     with _able_to_sign(runtime, channel, secrets[0]) as (provider, secret):
         unsigned = signer.unsigned(provider, body, id, type)
-        delivery = signer.signed(provider, unsigned, secret, url, headers)
+        delivery = signer.signed(provider, unsigned, secret.value, url, headers)
         query = urlsplit(delivery.url).query
         return client.post(
             f"{path}?{query}" if query else path, data=delivery.body, headers=dict(delivery.headers)
@@ -83,16 +84,16 @@ def _runtime_with(app: Flask, source: str) -> Runtime:
 
 @contextmanager
 def _able_to_sign(
-    runtime: Runtime, channel: Channel, secret: str
-) -> Iterator[tuple[Provider, str]]:
+    runtime: Runtime, channel: Channel, secret: Secret[str]
+) -> Iterator[tuple[Provider, Secret[str]]]:
     """Where only the vendor can sign, the source trusts a throwaway key for one request."""
     with _one_stand_in_at_a_time:
         channel = runtime.channels[channel.name]
-        if stand_in := channel.provider._stand_in(secret):
-            provider, secret = stand_in
-            runtime.channels[channel.name] = replace(channel, provider=provider, secret=(secret,))
+        if stand_in := channel.provider._stand_in(secret.value):
+            provider, key = stand_in
+            runtime.channels[channel.name] = replace(channel, provider=provider, secret=(key,))
             try:
-                yield stand_in
+                yield provider, Secret(key)
             finally:
                 runtime.channels[channel.name] = channel
             return

@@ -3,15 +3,26 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+from .channel import Channel
+from .credentials import Secret, handles_secrets
 from .errors import InvalidSignature, NotAnEvent, Unavailable
 from .events import digest
-from .providers.base import Delivery, Provider
+from .providers.base import Answer, Delivery, Provider
 from .records import KeyKind, now
 from .store import keys
 from .store.database import Database
 
 
-def verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:
+@handles_secrets
+def verify(channel: Channel, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
+    """Raises :class:`InvalidSignature` for a stranger's request. Returns a handshake's answer."""
+    provider, plain = channel.provider, [secret.value for secret in secrets]
+    return provider._challenge(delivery, plain[0]) or provider._handshake(
+        delivery, _verified_secret(provider, delivery, plain)
+    )
+
+
+def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:
     """Which of ``secrets`` signed ``delivery``. Raises :class:`InvalidSignature` if none did."""
     causes: list[str] = []
     outage = None

@@ -4,7 +4,6 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TextIO
 
 import click
@@ -106,7 +105,10 @@ def _prepare(
     if in_url and not address.rstrip("/").endswith(tenant_url(f"/{channel.name}", in_url)):
         address = tenant_url(address, in_url)
     public = tenant_url(channel.url, in_url) if channel.url else address
-    sign = partial(signer.signed, provider, delivery, secrets[0], public + mark + query, headers)
+
+    def sign() -> Delivery:
+        return signer.signed(provider, delivery, secrets[0].value, public + mark + query, headers)
+
     provider.parse(sign())
     return address, sign
 

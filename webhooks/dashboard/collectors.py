@@ -22,6 +22,7 @@ from ..store.dialects import describe
 _REFUSALS = {
     400: "invalid",
     401: "unauthorized",
+    411: "invalid",
     413: "too_large",
     500: "error",
     503: "unavailable",

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 from urllib.parse import parse_qsl
 
+from ..credentials import bare_url
 from ..errors import CannotSign, InvalidSignature, NotAnEvent
 from ..events import Headers
 
@@ -34,6 +35,13 @@ class Delivery:
     def __post_init__(self) -> None:
         if not isinstance(self.headers, Headers):
             object.__setattr__(self, "headers", Headers(self.headers))
+
+    def __repr__(self) -> str:
+        """Leaves out the query, the headers' values and the body, which may hold credentials."""
+        return (
+            f"<Delivery {self.method} {bare_url(self.url)!r} of {len(self.body):,} bytes, "
+            f"with headers {list(self.headers)}>"
+        )
 
     @cached_property
     def json(self) -> Any:

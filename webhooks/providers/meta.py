@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
+from ..credentials import Secret, handles_secrets
 from ..errors import ConfigurationError, InvalidSignature, NotAnEvent
 from .base import MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
 from .batches import each_of
@@ -46,10 +47,11 @@ class Meta(BodySigned):
     _header = "X-Hub-Signature-256"
     _prefix = "sha256="
 
+    @handles_secrets
     def __init__(self, *, verify_token: str | None = None) -> None:
         if verify_token is not None and not (isinstance(verify_token, str) and verify_token):
             raise ConfigurationError("verify_token must be text that is not empty, or None.")
-        self._verify_token = verify_token
+        self._verify_token = Secret(verify_token) if verify_token else None
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
         """Each payload is the body as it would be if Meta had sent that event alone."""
@@ -82,7 +84,7 @@ class Meta(BodySigned):
         if self._verify_token is None:
             raise InvalidSignature("the handshake needs Meta(verify_token=...)")
         offered = query.get("hub.verify_token", "")
-        if not hmac.compare_digest(offered.encode(), self._verify_token.encode()):
+        if not hmac.compare_digest(offered.encode(), self._verify_token.value.encode()):
             raise InvalidSignature("hub.verify_token is not this source's verify_token")
         headers = {"X-Content-Type-Options": "nosniff"}
         return Answer(200, query["hub.challenge"].encode(), "text/plain", headers)

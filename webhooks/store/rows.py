@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ..credentials import storable
 from ..records import Content, Outcome, Record, State
 from .link import Link
 from .tables import events, pieces
@@ -44,8 +45,10 @@ def unpack(packed: bytes | None) -> Content | None:
         return None
     inflater = zlib.decompressobj()
     headers, _, payload = inflater.decompress(packed).decode().partition("\n")
-    # It is cut short if it was pruned between the two reads.
-    return Content(payload, json.loads(headers)) if inflater.eof else None
+    if not inflater.eof:  # it was pruned between the two reads
+        return None
+    # Release 0.1.0 stored some credentials, such as X-Api-Token.
+    return Content(payload, storable(json.loads(headers)))
 
 
 def progress(record: Record) -> dict[str, Any]:
