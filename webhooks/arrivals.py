@@ -5,28 +5,34 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
+from . import exact_json
 from .channel import Channel
 from .credentials import Secret, is_credential, storable
 from .errors import CallbackFailed, NotAnEvent
 from .events import Event, Headers, event_key
-from .providers.base import Defect, Delivery, ParsedEvent, Provider
+from .providers.base import (
+    MAX_BATCH,
+    MAX_NESTING,
+    Defect,
+    Delivery,
+    ParsedEvent,
+    Provider,
+    TooManyEvents,
+)
 from .providers.payloads import as_text, payload_digest
 from .records import Content, Outcome, Record, State
 
-MAX_BATCH = 10_000
 MAX_ID_LENGTH = 1024
 MAX_NAME_LENGTH = 255
-MAX_NESTING = 100
 
 _TOO_DEEP = f"the payload is nested more than {MAX_NESTING} deep"
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_dump_as_sent = partial(exact_json.dumps, encode=_dump)
 T = TypeVar("T")
-
-
-class TooManyEvents(NotAnEvent):
-    pass
 
 
 @dataclass(slots=True)
@@ -109,9 +115,11 @@ def arrivals_in(
         except NotAnEvent as error:
             if len(elements) == 1:
                 raise
-            too_deep = _nesting(element.payload) > MAX_NESTING
-            defect = Defect(_as_text(element.payload) if too_deep else element.payload, str(error))
-            each = arrival(channel, defect, tenant, moment, headers)
+            kept = element.payload
+            if _nesting(kept) > MAX_NESTING:
+                # The defect's ID is the digest of this text, so its numbers are spelled as floats.
+                kept = _as_text(kept, _dump)
+            each = arrival(channel, Defect(kept, str(error)), tenant, moment, headers)
         if not channel.deduplicate:
             own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
             each.parsed = replace(each.parsed, id=own_id)
@@ -158,13 +166,13 @@ def without_credentials(
 
 def _parse(provider: Provider, delivery: Delivery) -> list[ParsedEvent | Defect]:
     try:
-        elements = list(provider.parse(delivery))
+        elements = list(islice(provider.parse(delivery), MAX_BATCH + 1))
     except NotAnEvent:
         raise
     except Exception as error:
         raise NotAnEvent(f"the body cannot be read as an event ({type(error).__name__})") from error
     if len(elements) > MAX_BATCH:
-        raise TooManyEvents(f"the batch has {len(elements):,} events; the limit is {MAX_BATCH:,}")
+        raise TooManyEvents
     return elements
 
 
@@ -200,15 +208,15 @@ def _ask(option: str, function: Callable[[Event], T], each: Arrival, record: Rec
 
 def _serialise(payload: Any) -> str:
     """Refuses what parses here but would overflow the stack in a deeper place, such as a page."""
-    text = _as_text(payload)
+    text = _as_text(payload, _dump_as_sent)
     if text.count("{") + text.count("[") > MAX_NESTING and _nesting(payload) > MAX_NESTING:
         raise NotAnEvent(_TOO_DEEP)
     return text
 
 
-def _as_text(payload: Any) -> str:
+def _as_text(payload: Any, dump: Callable[[Any], str]) -> str:
     try:
-        return _dump(payload)
+        return dump(payload)
     except RecursionError:
         raise NotAnEvent(_TOO_DEEP) from None
 

@@ -39,7 +39,8 @@ class Channel:
 
     def event(self, record: Record) -> Event:
         """The one way that an event reaches users' code, so it is the same on every path."""
-        payload = json.loads(record.content.payload) if record.content else None
+        payload_json = record.content.payload if record.content else "null"
+        payload = json.loads(payload_json)
         return Event(
             id=record.id,
             type=record.type,
@@ -47,6 +48,7 @@ class Channel:
             tenant=record.tenant,
             key=record.key,
             payload=payload,
+            payload_json=payload_json,
             data=payload if record.defect or payload is None else self.provider.data(payload),
             headers=Headers(record.content.headers if record.content else ()),
             occurred_at=record.occurred_at,

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-_decode = json.JSONDecoder().raw_decode
+from .exact_json import decoder
+
 _GAP = re.compile(r"[ \t\r\n,\ufeff]*")
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 
@@ -73,7 +74,7 @@ def _next_document(source: _Lines) -> Document | Broken:
         ahead = source.peek(following)
         text = "".join([source.text, *ahead])
         try:
-            value, end = _decode(text, start)
+            value, end = decoder.raw_decode(text, start)
             break
         except json.JSONDecodeError as error:
             if len(ahead) == following and not text[error.pos :].strip():

@@ -9,13 +9,13 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from .announcer import send
 from .answers import answer_for, problem, response, unavailable, verdict_of
-from .arrivals import MAX_NAME_LENGTH, TooManyEvents, arrivals_in
+from .arrivals import MAX_NAME_LENGTH, arrivals_in
 from .channel import Channel
 from .credentials import Secret, bare_url, forget_locals, masked
 from .errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
 from .events import Headers
 from .logs import fields, log
-from .providers.base import MAX_FORM_FIELDS, Answer, Delivery
+from .providers.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
 from .runtime import Runtime, setting_name
 from .signals import delivery_answered, delivery_refused
 from .store.database import DATABASE_ERRORS

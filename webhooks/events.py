@@ -56,6 +56,9 @@ class Event:
     key: str
     #: This event, parsed. Of a batch, only its own part.
     payload: Any = field(repr=False, hash=False)
+    #: ``payload`` as JSON text, with each number as it was sent. For exact amounts, read it with
+    #: ``json.loads(event.payload_json, parse_float=Decimal)``. By default, made from ``payload``.
+    payload_json: str = field(default="", repr=False, compare=False)
     #: The resource it is about, such as Stripe's ``data.object``; else the payload.
     data: Any = field(repr=False, hash=False)
     #: The first delivery's headers, less credentials.
@@ -67,6 +70,12 @@ class Event:
     #: 1 on the first attempt.
     attempt: int
     _intent: str | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.payload_json:
+            # An event made in a user's test may hold what JSON cannot, such as a date.
+            text = json.dumps(self.payload, separators=(",", ":"), default=str, skipkeys=True)
+            object.__setattr__(self, "payload_json", text)
 
     def idempotency_key(self, label: str) -> str:
         """A UUID to pass to an outside API, the same on every retry and replay.

@@ -1,10 +1,9 @@
 """The export format: one JSON object a line, each with the format's name and version."""
 
-import json
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any, NamedTuple
 
+from . import exact_json
 from .arrivals import Arrival, arrival, without_credentials
 from .channel import Channel
 from .errors import NotAnEvent
@@ -23,25 +22,26 @@ class Exported(NamedTuple):
 
 
 def export_line(record: Record) -> str:
-    line = {
+    line: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "source": record.source,
         "tenant": record.tenant,
         "id": record.id,
         "type": record.type,
-        "state": record.state,
+        "state": record.state.value,
         "attempts": record.attempts,
-        "occurred_at": record.occurred_at,
-        "received_at": record.received_at,
+        "occurred_at": record.occurred_at and record.occurred_at.isoformat(),
+        "received_at": record.received_at.isoformat(),
     }
     if record.defect:
         line["defect"] = record.defect
     if record.content:
-        line |= {"headers": record.content.headers, "payload": json.loads(record.content.payload)}
+        line["headers"] = record.content.headers
+        line["payload"] = exact_json.loads(record.content.payload)
     else:
         line["digest"] = record.digest
-    return json.dumps(line, default=datetime.isoformat)
+    return exact_json.dumps(line)
 
 
 def is_export(document: Any) -> bool:

@@ -1,10 +1,10 @@
 """All that is known about one event, for ``show`` and the dashboard."""
 
 import difflib
-import json
 from dataclasses import dataclass
 from itertools import islice
 
+from . import exact_json
 from .records import Failure, Record, Selection, State
 from .store import journal, search
 from .store.database import Database
@@ -39,8 +39,9 @@ def pretty_payload(record: Record, *, sort_keys: bool = False) -> str:
     """Indented, and safe to print. Empty if it has been pruned."""
     if record.content is None:
         return ""
-    payload = json.loads(record.content.payload)
-    return printable_lines(json.dumps(payload, indent=2, ensure_ascii=False, sort_keys=sort_keys))
+    payload = exact_json.loads(record.content.payload)
+    text = exact_json.dumps(payload, indent=2, ensure_ascii=False, sort_keys=sort_keys)
+    return printable_lines(text)
 
 
 def difference(first: Record, conflict: Record) -> list[str]:

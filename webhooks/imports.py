@@ -9,6 +9,7 @@ from .arrivals import Arrival, arrivals_in
 from .channel import Channel
 from .documents import Broken, Document
 from .errors import CallbackFailed, NotAnEvent
+from .exact_json import plain
 from .exports import is_export, read_export
 from .failures import summary
 from .inbox import Inbox, provider_sees_no_difference
@@ -167,5 +168,5 @@ def listed(value: Any) -> list[Any]:
     times: list[Any] = [
         event.get("created") if isinstance(event, dict) else None for event in events
     ]
-    comparable = {type(time) for time in times} in ({int}, {str})
+    comparable = {type(plain(time)) for time in times} in ({int}, {str})
     return events[::-1] if comparable and times[0] > times[-1] else events

@@ -7,7 +7,7 @@ from .channel import Channel
 from .credentials import Secret, handles_secrets
 from .errors import InvalidSignature, NotAnEvent, Unavailable
 from .events import digest
-from .providers.base import Answer, Delivery, Provider
+from .providers.base import Answer, Delivery, Provider, TooManyEvents
 from .records import KeyKind, now
 from .store import keys
 from .store.database import Database
@@ -31,6 +31,8 @@ def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[s
             if provider.verify(delivery, secret) is True:
                 return secret
             causes.append("the signature does not match")
+        except TooManyEvents:
+            raise
         except (InvalidSignature, NotAnEvent) as error:
             causes.append(str(error))
         except Unavailable as error:

@@ -1,6 +1,5 @@
 """``list`` and ``show``."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +12,7 @@ from rich.highlighter import JSONHighlighter
 from rich.table import Column
 from rich.text import Text
 
+from .. import exact_json
 from ..history import History, difference, history_of, pretty_payload
 from ..records import Record, Selection, State
 from ..runtime import Runtime
@@ -95,7 +95,7 @@ def _content_as_json(record: Record) -> dict[str, Any]:
     content = record.content
     return {
         **terminal.as_json(record),
-        "payload": content and json.loads(content.payload),
+        "payload": content and exact_json.loads(content.payload),
         "headers": content and content.headers,
     }
 

@@ -1,6 +1,5 @@
 """Printing. Senders' text goes out only through ``safe`` or as JSON, so it stays text."""
 
-import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from .. import exact_json
 from ..records import Record
 from ..text import absolute, printable, relative
 
@@ -69,7 +69,7 @@ def _print_plain(rows: list[list[str]]) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, default=datetime.isoformat))
+    print(exact_json.dumps(value, default=datetime.isoformat))
 
 
 def as_json(record: Record) -> dict[str, Any]:

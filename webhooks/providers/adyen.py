@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import InvalidSignature, NotAnEvent
+from ..exact_json import plain
 from .base import Answer, Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import each_of
+from .batches import batch_json, each_of
 from .payloads import dig, moment, overlay, required, text_at
 from .signing import decode, encode, mac, matches
+from .skimming import is_crowded, skim
 
 _ITEMS = "notificationItems"
 _ITEM = "NotificationRequestItem"
@@ -22,6 +24,7 @@ _SIGNED = (
     "eventCode",
     "success",
 )
+_FIRST = f"{_ITEMS}.0.{_ITEM}"
 # A payment can fail and then succeed under one reference.
 _IDENTITY = ("merchantAccountCode", "eventCode", "pspReference", "success")
 
@@ -54,13 +57,18 @@ class Adyen(AdyenBase):
     """Standard webhooks in JSON. ``secret`` is the webhook's HMAC key."""
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
+        key = self._key(secret)
+        if is_crowded(delivery.body):
+            start = skim(delivery.body, *(f"{_FIRST}.{path}" for path in (*_SIGNED, _SIGNATURE)))
+            if not _is_signed(dig(start, _FIRST), key):
+                return False
+            batch_json(delivery, f"{_ITEMS}.*")
         if not (elements := _elements(delivery)):
             raise InvalidSignature(f"the body is not JSON with a list of {_ITEMS}")
-        key = self._key(secret)
         return all(_is_signed(dig(element, _ITEM), key) for element in elements)
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
-        return each_of(dig(delivery.json, _ITEMS), _event)
+        return each_of(dig(batch_json(delivery, f"{_ITEMS}.*"), _ITEMS), _event)
 
     def content(self, payload: Any) -> Any:
         return _signed_fields(payload)
@@ -97,7 +105,7 @@ def _is_signed(item: Any, key: bytes) -> bool:
         raise InvalidSignature(f"an item has no {_SIGNATURE}")
     for path in _SIGNED:
         # Any other value would pass for an empty field, and reach a handler unsigned.
-        if type(dig(item, path)) not in (str, int, type(None)):
+        if type(plain(dig(item, path))) not in (str, int, type(None)):
             raise InvalidSignature(f"an item's {path} is neither text nor a whole number")
     return matches(_mac(item, key), [signature], "base64")
 

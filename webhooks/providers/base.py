@@ -1,6 +1,6 @@
 """What every provider is: it verifies, it parses and, for ``send`` and tests, it signs."""
 
-import json
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,25 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, Self
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
+from .. import exact_json
 from ..credentials import bare_url
 from ..errors import CannotSign, InvalidSignature, NotAnEvent
 from ..events import Headers
 
 MIB = 1024 * 1024
+MAX_BATCH = 10_000
 MAX_FORM_FIELDS = 10_000
+MAX_NESTING = 100
+
+# It ends before a percent sign, so it never cuts an escape in two.
+_STRETCH = re.compile(r".{1,65536}[^%]*", re.DOTALL)
+
+
+class TooManyEvents(NotAnEvent):
+    def __str__(self) -> str:
+        return f"the batch has too many events; the limit is {MAX_BATCH:,}"
 
 
 @dataclass(frozen=True)
@@ -51,11 +62,13 @@ class Delivery:
     @cached_property
     def form(self) -> list[tuple[str, str]]:
         """The body parsed as URL-encoded fields, blank ones included."""
+        if self.body.count(b"&") >= MAX_FORM_FIELDS:
+            raise NotAnEvent(f"the body is not a form of at most {MAX_FORM_FIELDS:,} fields")
         try:
-            text = self.body.decode()
-            return parse_qsl(text, keep_blank_values=True, max_num_fields=MAX_FORM_FIELDS)
+            fields = [each.partition("=") for each in self.body.decode().split("&") if each]
         except ValueError as error:
             raise NotAnEvent(f"the body is not a form: {error}") from None
+        return [(_unquote(name), _unquote(value)) for name, _, value in fields]
 
     def header(self, name: str) -> str:
         """A header that verification needs. Without it the request is refused, by its name."""
@@ -177,13 +190,22 @@ class Provider(ABC):
         return None
 
 
+def _unquote(text: str) -> str:
+    """``unquote_plus``, a stretch at a time: given a long text, it takes 80 times the memory."""
+    text = text.replace("+", " ")
+    if "%" not in text:
+        return text
+    return b"".join(map(unquote_to_bytes, _STRETCH.findall(text))).decode(errors="replace")
+
+
 def load_json(text: bytes | str) -> Any:
     try:
-        return json.loads(text)
+        return exact_json.loads(text)
     except (ValueError, RecursionError) as error:
         raise NotAnEvent(f"the body is not JSON: {error}") from None
 
 
 def json_delivery(payload: Any, headers: Mapping[str, str | None] | None = None) -> Delivery:
     given = {name: value for name, value in (headers or {}).items() if value is not None}
-    return Delivery(json.dumps(payload).encode(), {"Content-Type": "application/json", **given})
+    body = exact_json.dumps(payload).encode()
+    return Delivery(body, {"Content-Type": "application/json", **given})

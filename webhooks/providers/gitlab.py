@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
+from ..exact_json import plain
 from .base import MIB, Delivery, ParsedEvent, Provider, json_delivery
 from .payloads import as_object, overlay, payload_digest, resource, text_at
 from .signing import Timed
@@ -59,7 +60,7 @@ class GitLab(Timed, Provider):
 
     def _same_content(self, first: Any, second: Any) -> bool:
         # A resend is rebuilt from GitLab's log, which redacts e-mail addresses.
-        if type(first) is not type(second):
+        if type(plain(first)) is not type(plain(second)):
             return False
         if isinstance(first, dict):
             return first.keys() == second.keys() and all(

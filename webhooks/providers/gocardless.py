@@ -3,7 +3,7 @@
 from typing import Any
 
 from .base import Defect, Delivery, ParsedEvent, json_delivery
-from .batches import each_of
+from .batches import batch_json, each_of
 from .body_hmac import BodySigned
 from .payloads import as_object, dig, moment, overlay, required, resource, without
 
@@ -15,7 +15,7 @@ class GoCardless(BodySigned):
     _header = "Webhook-Signature"
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
-        return each_of(dig(delivery.json, "events"), _event)
+        return each_of(dig(batch_json(delivery, "events.*"), "events"), _event)
 
     def data(self, payload: Any) -> Any:
         return resource(payload, "links")

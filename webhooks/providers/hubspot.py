@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import each_of
+from .batches import batch_json, each_of
 from .compound_ids import compound_id
 from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at, without
 from .signing import Timed, encode, mac, matches
@@ -30,7 +30,7 @@ class HubSpot(Timed, Provider):
         return any(matches(_mac(url, stamp, delivery, secret), offered, "base64") for url in urls)
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
-        return each_of(delivery.json, self._event)
+        return each_of(batch_json(delivery, "*"), self._event)
 
     def content(self, payload: Any) -> Any:
         return without(payload, "attemptNumber")

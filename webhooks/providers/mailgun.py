@@ -1,16 +1,19 @@
 """https://documentation.mailgun.com/docs/mailgun/user-manual/webhooks/securing-webhooks"""
 
-import json
 from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
+from .. import exact_json
 from ..errors import InvalidSignature, NotAnEvent
 from .base import Delivery, ParsedEvent
 from .compound_ids import compound_id
 from .envelope import Envelope
 from .payloads import as_object, dig, payload_digest, text_at, without
 from .signing import Timed, mac, matches
+from .skimming import is_crowded, skim
+
+_BLOCK = [f"signature.{it}" for it in ("timestamp", "token", "signature", "parent-signature")]
 
 
 class Mailgun(Timed, Envelope):
@@ -26,7 +29,13 @@ class Mailgun(Timed, Envelope):
         super().__init__(tolerance=tolerance)
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
-        block = dig(delivery.json, "signature")
+        body = delivery.body
+        if is_crowded(body) and not self._is_signed(skim(body, *_BLOCK), delivery, secret):
+            return False
+        return self._is_signed(delivery.json, delivery, secret)
+
+    def _is_signed(self, body: Any, delivery: Delivery, secret: str) -> bool:
+        block = dig(body, "signature")
         token = text_at(block, "token")
         offered = [text_at(block, "signature"), text_at(block, "parent-signature")]
         if not (token and token.isascii() and any(offered)):
@@ -41,7 +50,7 @@ class Mailgun(Timed, Envelope):
             return delivery  # it has no place for a signature
         block = {"timestamp": str(int(delivery.now)), "token": token_hex(25)}
         block["signature"] = mac(secret, _message(block).encode()).hex()
-        return replace(delivery, body=json.dumps({**body, "signature": block}).encode())
+        return replace(delivery, body=exact_json.dumps({**body, "signature": block}).encode())
 
     def _token(self, delivery: Delivery) -> tuple[str, str]:
         try:

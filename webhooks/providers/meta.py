@@ -3,13 +3,14 @@
 import hmac
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl
 
 from ..credentials import Secret, handles_secrets
 from ..errors import ConfigurationError, InvalidSignature, NotAnEvent
-from .base import MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
-from .batches import each_of
+from .base import MAX_BATCH, MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .batches import batch_json, each_of
 from .body_hmac import BodySigned
 from .compound_ids import compound_id
 from .payloads import (
@@ -31,6 +32,7 @@ _CHANGE = "entry.0.changes.0"
 _MESSAGING = "entry.0.messaging.0"
 _STANDBY = "entry.0.standby.0"
 _ENTRY = "entry.0"
+_EVERY_PLACE = [it.replace(".0", ".*") for it in (_MESSAGE, _STATUS, _MESSAGING, _STANDBY)]
 _PARTY_FIELDS = {"messages": "from", "statuses": "recipient_id"}
 _ID_PATHS = {_MESSAGE: "id", _STATUS: "id", _MESSAGING: "message.mid"}
 
@@ -55,12 +57,13 @@ class Meta(BodySigned):
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
         """Each payload is the body as it would be if Meta had sent that event alone."""
-        body = as_object(delivery.json)
+        body = as_object(batch_json(delivery, *_EVERY_PLACE))
         if not isinstance(body.get("entry"), list):
             raise NotAnEvent("the body has no 'entry' list")
         # Every payload repeats its context, so a small body could otherwise grow without end.
         payloads, room = [], 4 * len(delivery.body) + 16 * MIB
-        for part in (part for entry in body["entry"] for part in _split_entry(entry)):
+        parts = (part for entry in body["entry"] for part in _split_entry(entry))
+        for part in islice(parts, MAX_BATCH + 1):
             payloads.append({**body, "entry": [part]})
             room -= len(json.dumps(payloads[-1]))
             if room < 0:

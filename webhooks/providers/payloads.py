@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..errors import NotAnEvent
+from ..exact_json import plain
 from .base import Delivery
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -26,7 +27,7 @@ def dig(payload: Any, path: str) -> Any:
 
 def as_text(value: Any) -> str:
     """A string or a whole number as text; anything else is empty."""
-    return str(value) if type(value) in (str, int) else ""
+    return str(value) if type(plain(value)) in (str, int) else ""
 
 
 def text_at(payload: Any, path: str) -> str:
@@ -76,7 +77,7 @@ def overlay(payload: Any, values: Mapping[str, Any]) -> Any:
 def moment(value: Any, *, per_second: int = 1) -> datetime | None:
     """A Unix time or an ISO 8601 text (UTC unless it says otherwise). Nonsense gives ``None``."""
     try:
-        if type(value) in (int, float):
+        if type(plain(value)) in (int, float):
             return datetime.fromtimestamp(value / per_second, UTC)
         parsed = datetime.fromisoformat(value)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)

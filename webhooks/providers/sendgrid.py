@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
 
 from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import each_of
+from .batches import batch_json, each_of
 from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
 from .signing import decode, decoded, encode
 from .vendor_signed import VendorSigned
@@ -35,7 +35,7 @@ class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
         return True
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
-        return each_of(delivery.json, _event)
+        return each_of(batch_json(delivery, "*"), _event)
 
     def sign(self, delivery: Delivery, secret: str) -> Delivery:
         stamp = str(int(delivery.now))

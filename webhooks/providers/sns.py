@@ -8,11 +8,13 @@ from typing import Any
 
 from cryptography.hazmat.primitives.hashes import SHA1, SHA256, HashAlgorithm
 
+from .. import exact_json
 from ..errors import InvalidSignature, NotAnEvent
-from .base import Answer, Defect, Delivery, ParsedEvent, load_json
+from .base import Answer, Defect, Delivery, ParsedEvent
 from .certificates import CertificateSigned, check_url, fetch
 from .envelope import Envelope
 from .payloads import as_object, dig, text_at
+from .skimming import is_crowded, skim
 
 _TOPIC = re.compile(
     r"arn:(?P<partition>aws|aws-cn|aws-us-gov):sns:(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+)"
@@ -22,6 +24,8 @@ _TOPIC = re.compile(
 _HASHES: dict[str, HashAlgorithm] = {"1": SHA1(), "2": SHA256()}
 _CONFIRMATIONS = ("SubscriptionConfirmation", "UnsubscribeConfirmation")
 _ALWAYS_SIGNED = ("Message", "MessageId", "Timestamp", "TopicArn", "Type")
+_SIGNATURE_FIELDS = ("Signature", "SignatureVersion", "SigningCertURL")
+_VERIFIED = (*_ALWAYS_SIGNED, "Subject", "SubscribeURL", "Token", *_SIGNATURE_FIELDS)
 
 
 class SNS(CertificateSigned, Envelope):
@@ -32,7 +36,12 @@ class SNS(CertificateSigned, Envelope):
     _time_path = "Timestamp"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
-        body = delivery.json
+        body = delivery.body
+        if is_crowded(body) and not self._is_signed(skim(body, *_VERIFIED), delivery, secret):
+            return False
+        return self._is_signed(delivery.json, delivery, secret)
+
+    def _is_signed(self, body: Any, delivery: Delivery, secret: str) -> bool:
         if not (signature := text_at(body, "Signature")):
             raise InvalidSignature("the body has no Signature; raw message delivery must be off")
         # SNS signs for every customer's topics, so its signature alone proves little.
@@ -58,8 +67,8 @@ class SNS(CertificateSigned, Envelope):
     def data(self, payload: Any) -> Any:
         message = text_at(payload, "Message")
         try:
-            return load_json(message)
-        except NotAnEvent:
+            return json.loads(message)
+        except (ValueError, RecursionError):
             return message
 
     def content(self, payload: Any) -> Any:
@@ -74,7 +83,7 @@ class SNS(CertificateSigned, Envelope):
         body["SignatureVersion"] = "2"
         body["Signature"] = self._signature(_message(body), SHA256())
         body["SigningCertURL"] = f"https://{_host(secret)}/stand-in.pem"
-        return replace(delivery, body=json.dumps(body).encode())
+        return replace(delivery, body=exact_json.dumps(body).encode())
 
     def _check_secret(self, secret: str) -> None:
         _host(secret)

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from ..errors import InvalidSignature, NotAnEvent
 from .base import Answer, Defect, Delivery, ParsedEvent, json_delivery
-from .batches import each_of
+from .batches import batch_json, each_of
 from .compound_ids import compound_id
 from .envelope import Envelope
 from .payloads import overlay, payload_digest, text_at, without
@@ -57,7 +57,7 @@ class Twilio(Envelope):
 
     def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
         if _is_json(delivery):
-            body = delivery.json
+            body = batch_json(delivery, "*")
             return each_of(body if isinstance(body, list) else [body], self._event)
         values: dict[str, list[str]] = {}
         for name, value in _as_signed(delivery.form):
