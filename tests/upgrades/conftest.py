@@ -1,0 +1,33 @@
+import pytest
+
+from ..services import missing, new_database
+from .fixtures import RELEASES
+from .processes import ROOT, in_history, running, running_release
+
+pytest.register_assert_rewrite(f"{__package__}.checks")
+
+
+@pytest.fixture(scope="package", params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="package")
+def today():
+    with running(ROOT) as host:
+        yield host
+
+
+@pytest.fixture(scope="package")
+def released(release):
+    if not in_history(release):
+        missing("history", f"is missing: git does not have commit {release} here")
+    with running_release(release) as host:
+        yield host
+
+
+@pytest.fixture
+def blank_url(kind, tmp_path):
+    """A database with no tables at all."""
+    with new_database(kind, tmp_path) as url:
+        yield url

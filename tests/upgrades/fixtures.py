@@ -1,0 +1,126 @@
+"""What each release stored, kept in ``stored/<commit>/<database>/``.
+
+To add a release, with all three databases and ``pg_dump`` at hand, run this and commit the result::
+
+    python -m tests.upgrades.fixtures COMMIT
+
+The tests find the new folder by themselves. Never record a release a second time: its fixture is
+the evidence of what users have.
+"""
+
+import hashlib
+import json
+import lzma
+import re
+import subprocess
+import sys
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import sqlalchemy as sa
+
+from ..services import KINDS, new_database
+from . import story
+from .processes import HERE, running_release
+
+STORED = HERE / "stored"
+RELEASES = sorted(folder.name for folder in STORED.glob("*/"))
+_LARGE = 10_000
+
+
+def restore(release, kind, url):
+    """Fill an empty database, without the package's help. Returns the story's notes."""
+    folder = STORED / release / kind
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+        run_script(connection, (folder / "schema.sql").read_text())
+        for name, rows in _read(folder / "rows.json").items():
+            connection.execute(sa.table(name, *map(sa.column, rows[0])).insert(), rows)
+    return _read(folder / "notes.json")
+
+
+def run_script(connection, script):
+    for statement in filter(str.strip, re.sub(r"(?m)^--.*", "", script).split(";\n")):
+        connection.exec_driver_sql(statement)
+
+
+def record(release):
+    with running_release(release) as host, TemporaryDirectory() as scratch:
+        for kind in KINDS:
+            folder = STORED / release / kind
+            folder.mkdir(parents=True)
+            with new_database(kind, scratch) as url:
+                host.open(url)
+                _write(folder / "notes.json", story.live(host))
+                host.close()
+                _dump(kind, url, folder)
+
+
+def _dump(kind, url, folder):
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        sql, tables = connection.exec_driver_sql, sa.inspect(connection).get_table_names()
+        if kind == "sqlite":
+            schema = sql("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL").scalars().all()
+        elif kind == "mariadb":
+            schema = [sql(f"SHOW CREATE TABLE {table}").one()[1] for table in tables]
+        else:
+            schema = _postgresql_schema(connection.engine.url, tables)
+        rows = {it: [row._asdict() for row in sql(f"SELECT * FROM {it}")] for it in tables}
+    (folder / "schema.sql").write_text("\n".join(f"{statement};\n" for statement in schema))
+    _write(folder / "rows.json", {table: found for table, found in rows.items() if found})
+
+
+def _postgresql_schema(url, tables):
+    """With the sequences' positions, and without the settings of ``pg_dump``'s own session."""
+    address = url.set(drivername="postgresql").render_as_string(hide_password=False)
+    no_rows = [f"--exclude-table-data={table}" for table in tables]
+    dump = subprocess.check_output(["pg_dump", "--no-owner", *no_rows, address], text=True)
+    script = re.sub(r"(?m)^(--|\\|SET |SELECT pg_catalog.set_config).*", "", dump)
+    return [statement.strip() for statement in script.split(";\n") if statement.strip()]
+
+
+def _write(path, sections):
+    """JSON with a line for each item of a section, which keeps it fit for a diff."""
+
+    def section(value):
+        value = _encode(value, path.parent.parent)
+        if isinstance(value, dict):
+            parts = (f"{json.dumps(name)}: {section(part)}" for name, part in value.items())
+            return "{\n" + ",\n".join(parts) + "\n}"
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(map(json.dumps, value)) + "\n]"
+        return json.dumps(value)
+
+    path.write_text(section(sections) + "\n")
+
+
+def _encode(value, folder):
+    """Bytes become hex. Large values go to files, which the three databases share."""
+    if isinstance(value, dict):
+        return {name: _encode(part, folder) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encode(part, folder) for part in value]
+    if isinstance(value, str | bytes) and len(value) > _LARGE:
+        kind, data = ("text", value.encode()) if isinstance(value, str) else ("bytes", value)
+        name = f"{hashlib.sha256(data).hexdigest()[:12]}.xz"
+        (folder / name).write_bytes(lzma.compress(data))
+        return {f"${kind}": name}
+    return {"$hex": value.hex()} if isinstance(value, bytes) else value
+
+
+def _read(path):
+    return json.loads(path.read_text(), object_hook=partial(_decode, path.parent.parent))
+
+
+def _decode(folder, value):
+    match value:
+        case {"$hex": digits}:
+            return bytes.fromhex(digits)
+        case {"$bytes": name}:
+            return lzma.decompress((folder / name).read_bytes())
+        case {"$text": name}:
+            return lzma.decompress((folder / name).read_bytes()).decode()
+    return value
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])

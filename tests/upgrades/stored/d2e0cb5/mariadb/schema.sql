@@ -1,0 +1,69 @@
+CREATE TABLE `effects` (
+  `what` varchar(255) NOT NULL
+) ENGINE=InnoDB DEFAULT CHARSET=latin1 COLLATE=latin1_swedish_ci;
+
+CREATE TABLE `webhooks_events` (
+  `seq` bigint(20) NOT NULL AUTO_INCREMENT,
+  `event_key` binary(32) NOT NULL,
+  `source` varchar(100) NOT NULL,
+  `tenant` varchar(2550) DEFAULT NULL,
+  `event_id` mediumtext NOT NULL,
+  `type` varchar(2550) NOT NULL,
+  `state` varchar(16) NOT NULL,
+  `digest` binary(32) NOT NULL,
+  `version` int(11) NOT NULL,
+  `attempts` int(11) NOT NULL,
+  `occurred_at` bigint(20) DEFAULT NULL,
+  `received_at` bigint(20) NOT NULL,
+  `started_at` bigint(20) DEFAULT NULL,
+  `due_at` bigint(20) DEFAULT NULL,
+  `defect` mediumtext DEFAULT NULL,
+  `handlers` mediumtext NOT NULL,
+  `replays` mediumtext NOT NULL,
+  `content` longblob DEFAULT NULL,
+  PRIMARY KEY (`seq`),
+  UNIQUE KEY `webhooks_events_identity` (`event_key`),
+  KEY `webhooks_events_by_time` (`source`,`received_at`),
+  KEY `webhooks_events_by_state` (`source`,`state`,`received_at`),
+  KEY `webhooks_events_by_type` (`source`,`type`,`received_at`),
+  KEY `webhooks_events_by_tenant` (`source`,`tenant`,`received_at`),
+  KEY `webhooks_events_by_due` (`source`,`due_at`)
+) ENGINE=InnoDB AUTO_INCREMENT=60 DEFAULT CHARSET=ascii COLLATE=ascii_bin;
+
+CREATE TABLE `webhooks_failures` (
+  `event_key` binary(32) NOT NULL,
+  `handler` varchar(2550) NOT NULL,
+  `error` mediumtext NOT NULL,
+  `cause` varchar(2550) NOT NULL,
+  `failed_at` bigint(20) NOT NULL,
+  `traceback` mediumtext NOT NULL,
+  PRIMARY KEY (`event_key`,`handler`)
+) ENGINE=InnoDB DEFAULT CHARSET=ascii COLLATE=ascii_bin;
+
+CREATE TABLE `webhooks_horizons` (
+  `source` varchar(100) NOT NULL,
+  `received_at` bigint(20) NOT NULL,
+  PRIMARY KEY (`source`)
+) ENGINE=InnoDB DEFAULT CHARSET=ascii COLLATE=ascii_bin;
+
+CREATE TABLE `webhooks_keys` (
+  `digest` binary(32) NOT NULL,
+  `kind` varchar(16) NOT NULL,
+  `fingerprint` binary(32) DEFAULT NULL,
+  `expires_at` bigint(20) NOT NULL,
+  `result` longblob DEFAULT NULL,
+  PRIMARY KEY (`digest`),
+  KEY `webhooks_keys_by_expiry` (`expires_at`)
+) ENGINE=InnoDB DEFAULT CHARSET=ascii COLLATE=ascii_bin;
+
+CREATE TABLE `webhooks_pieces` (
+  `event_key` binary(32) NOT NULL,
+  `position` int(11) NOT NULL,
+  `content` longblob NOT NULL,
+  PRIMARY KEY (`event_key`,`position`)
+) ENGINE=InnoDB DEFAULT CHARSET=ascii COLLATE=ascii_bin;
+
+CREATE TABLE `webhooks_version` (
+  `version_num` varchar(32) NOT NULL,
+  PRIMARY KEY (`version_num`)
+) ENGINE=InnoDB DEFAULT CHARSET=latin1 COLLATE=latin1_swedish_ci;
