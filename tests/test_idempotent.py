@@ -1,10 +1,15 @@
 """The ``Idempotency-Key`` header."""
 
+import hashlib
 import io
 import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import ANY
 
+import flask_restful
+import flask_restx
 import pytest
 import requests
 import responses
@@ -13,6 +18,8 @@ from flask.views import MethodView
 from sqlalchemy.exc import IntegrityError
 
 from samples import charge_client
+from webhooks.events import digest
+from webhooks.store import tables
 
 from .servers import at_once, eventually, gunicorn
 from .shop import Effect, days_ago
@@ -237,3 +244,111 @@ def test_a_view_may_answer_a_failed_commit_without_rolling_back(shop):
 
     call = mount(shop, respond)
     assert [call().status_code, call().status_code, shop.effects()] == [400, 400, ["charge"]]
+
+
+def post_json(call, text, **more):
+    return call(data=text, content_type="application/json", **more)
+
+
+def test_json_with_its_keys_in_another_order_is_a_repeat(shop):
+    call = mount(shop)
+    post_json(call, '{"a": 1.50, "b": [{"c": "é", "d": null}]}')
+    repeat = post_json(call, '\ufeff{"b":[{"d":null,"c":"\\u00e9"}],\r\n"a":1.50}')
+    assert (repeat.json, repeat.headers["Idempotent-Replayed"]) == ({"receipt": 1}, "true")
+    assert shop.effects() == ["charge"]
+    assert shop.json("status")[-1]["keys"]["request"] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("1.123456789012345678", "1.123456789012345679"),
+        ("1e999", "2e999"),
+        ("1", '"1"'),
+        ("1", '{"number": "1"}'),
+        ("1", "true"),
+        ("[1, 2]", "[2, 1]"),
+        ('{"a": 1}', '[["a", 1]]'),
+        ('{"a": 1, "a": 2}', '{"a": 2, "a": 1}'),
+        ("{broken", "{ broken"),
+        pytest.param("[" * 100_000, "[" * 100_001, id="too deep"),
+    ],
+)
+def test_json_that_differs_in_content_is_another_request(lite, first, second):
+    call = mount(lite)
+    assert [post_json(call, it).status_code for it in (first, second, first)] == [201, 422, 201]
+    assert lite.effects() == ["charge"]
+
+
+def test_reordered_json_is_no_repeat_at_another_path_or_of_an_expired_request(shop):
+    call = mount(shop)
+    with days_ago(1.01):
+        post_json(call, '{"a": 1, "b": 2}')
+    assert post_json(call, '{"a": 3, "b": 4}').json == {"receipt": 2}
+    assert post_json(call, '{"b": 2, "a": 1}').status_code == 422
+    assert post_json(call, '{"b": 4, "a": 3}', path="/charges/b").status_code == 422
+
+
+def test_a_keys_own_row_is_as_the_first_release_writes_and_reads_it(lite):
+    call, body = mount(lite), '{"b": 2, "a": 1}'
+    post_json(call, body, key='"a,b"')
+    own = tables.keys.c.digest == digest("request", "someone", "a,b")
+    with lite.outside.begin() as connection:
+        row = connection.execute(tables.keys.select().where(own)).one()
+        connection.execute(tables.keys.delete().where(~own))
+    content = json.dumps(hashlib.sha256(body.encode()).hexdigest())
+    assert row.fingerprint == digest("POST", "", "/charges/a", "", content)
+    assert json.loads(row.result.partition(b"\n")[0]) == ["201 CREATED", ANY]
+    assert post_json(call, body, key="a,b").json == {"receipt": 1}
+
+
+@pytest.mark.parametrize("keys", [("k", "k"), ("k", "other"), ('"k"', '"k"'), ("k", "")])
+def test_two_headers_are_400(lite, keys):
+    mount(lite)()
+    answer = lite.client.post("/charges/a", headers=[("Idempotency-Key", key) for key in keys])
+    assert (answer.status_code, lite.effects()) == (400, ["charge"])
+    assert "only one Idempotency-Key" in answer.json["detail"]
+
+
+@pytest.mark.parametrize("library", [flask_restx, flask_restful])
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda library: abort(400),
+        lambda library: library.abort(422, message="declined", field="card"),
+        lambda library: abort(403),
+        lambda library: (None, 204),
+        lambda library: ("made", 201, {"Location": "/1"}),
+        lambda library: {"b": 1, "a": 2},
+    ],
+    ids=["abort", "own abort", "not final", "None", "text", "dict"],
+)
+def test_a_resource_answers_as_it_would_without_the_decorator(lite, library, respond):
+    class Plain(library.Resource):
+        def post(self):
+            return respond(library)
+
+    class Guarded(Plain):
+        post = lite.hooks.idempotent(scope=None)(Plain.post)
+
+    api = library.Api(lite.app)
+    for resource in (Plain, Guarded):
+        api.add_resource(resource, f"/{resource.__name__}")
+    plain, first, repeat = (
+        lite.client.post(path, headers={"Idempotency-Key": "k"})
+        for path in ("/Plain", "/Guarded", "/Guarded")
+    )
+    for answer in (first, repeat):
+        assert (answer.status, answer.data) == (plain.status, plain.data)
+        assert answer.mimetype == "application/json"
+    assert ("Idempotent-Replayed" in repeat.headers) == (plain.status_code != 403)
+
+
+@pytest.mark.parametrize(
+    ("handled", "respond", "effects"),
+    [(400, lambda: abort(400), ["charge"]), (ZeroDivisionError, lambda: 1 / 0, [])],
+)
+def test_the_apps_error_handlers_answer(lite, handled, respond, effects):
+    call = mount(lite, respond)
+    lite.app.register_error_handler(handled, lambda error: ({"error": "ours"}, 400))
+    assert [call().json, call().json, lite.effects()] == [{"error": "ours"}] * 2 + [effects]

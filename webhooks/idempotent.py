@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from flask import Response, current_app, request
@@ -61,7 +63,7 @@ class Guard:
             return None
         key = _parse(header)
         caller = self.scope and key_text(self.scope(), "The identity that scope() returns")
-        return Key(KeyKind.REQUEST, (caller, key), self.ttl, _fingerprint())
+        return Key(KeyKind.REQUEST, (caller, key), self.ttl, _fingerprint(), _json_fingerprint())
 
     def _once(self, key: Key | None, call: "_Call") -> Response:
         try:
@@ -109,15 +111,41 @@ class _Call:
             )
 
     def _run(self, transaction: Transaction) -> Response:
+        _refuse_several_keys()
         self.began = transaction.keeps_only_commits = True
         try:
-            returned = self._view()
+            returned = _as_its_api_renders(self._view)()
         except HTTPException as error:
-            returned = current_app.handle_http_exception(error)
+            # Flask-RESTX and Flask-RESTful replace this method, and not handle_http_exception.
+            returned = current_app.handle_user_exception(error)
         self.answer = answer = current_app.make_response(returned)
         if answer.status_code >= 500 or answer.status_code in _NOT_FINAL:
             raise _Answered(answer)
         return answer
+
+
+def _as_its_api_renders(view: Callable[[], Any]) -> Callable[[], Any]:
+    """Flask-RESTX and Flask-RESTful turn what a resource returns, even ``None``, into JSON."""
+    # An app's only reference to each of its Api objects is in this chain of error handlers.
+    handler: object = current_app.handle_user_exception
+    while isinstance(handler, partial) and handler.args:
+        api: Any = getattr(handler.func, "__self__", None)
+        if hasattr(api, "owns_endpoint") and api.owns_endpoint(request.endpoint):
+            view = api.output(view)
+            break
+        handler = handler.args[0]
+    return view
+
+
+def _refuse_several_keys() -> None:
+    """WSGI servers join repeated headers with a comma, which would make a new key of two.
+
+    This comes after the look-up, so that a bare key with a comma that is stored is still replayed.
+    """
+    header = request.headers.get(HEADER, "").strip()
+    if "," in header and not _QUOTED.fullmatch(header):
+        detail = f"Send only one {HEADER} header. A key with a comma must be in double quotes."
+        raise _Answered(response(problem(400, detail)))
 
 
 def _parse(header: str) -> str:
@@ -127,6 +155,7 @@ def _parse(header: str) -> str:
     elif key.startswith('"'):
         key = ""
     if not (key.strip() and len(key) <= MAX_KEY_LENGTH and key.isascii() and key.isprintable()):
+        _refuse_several_keys()
         detail = f"The {HEADER} must be 1 to {MAX_KEY_LENGTH} printable ASCII characters."
         raise _Answered(response(problem(400, f"{detail} It may be in double quotes.")))
     return key
@@ -142,6 +171,28 @@ def _fingerprint() -> str:
     if request.form or request.files:
         files = [(name, list(map(_file_digest, each))) for name, each in request.files.lists()]
         content = [sorted(request.form.lists()), sorted(files)]
+    return _request_digest(content)
+
+
+def _json_fingerprint() -> str | None:
+    """The same for JSON bodies that differ only in spacing, escapes or the order of keys."""
+    if not request.is_json:
+        return None
+    try:
+        # Numbers stay text, since a float would round two amounts to one. The sort is stable, so
+        # a key that is repeated keeps the order of its values.
+        content = json.loads(
+            request.get_data(),
+            parse_int=lambda text: {"number": text},
+            parse_float=lambda text: {"number": text},
+            object_pairs_hook=lambda pairs: {"object": sorted(pairs, key=itemgetter(0))},
+        )
+        return _request_digest(content)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _request_digest(content: object) -> str:
     query = request.query_string.decode("latin-1")
     return digest(request.method, request.script_root, request.path, query, json.dumps(content))
 

@@ -35,6 +35,8 @@ class Key:
     parts: tuple[str | None, ...]
     ttl: timedelta
     fingerprint: str | None = None
+    #: The fingerprint of the content's canonical form. A repeat may match this one instead.
+    canonical: str | None = None
 
     @property
     def digest(self) -> str:
@@ -44,20 +46,24 @@ class Key:
         """Take the key for this transaction. Returns its result if it has one."""
         link.lock_for_transaction(self.digest)
         found = keys.claim(link, self.digest, self.kind, self._entry(None))
-        return self._result(found) if found else None
+        return self._result(link, found) if found else None
 
     def peek(self, link: Link) -> bytes | None:
         found = keys.find(link, self.digest)
-        return self._result(found) if found else None
+        return self._result(link, found) if found else None
 
     def keep(self, link: Link, result: bytes) -> None:
-        keys.replace(link, self.digest, self._entry(result))
+        keys.replace(link, self.digest, entry := self._entry(result))
+        if self.canonical:
+            keys.set_canonical(link, self.digest, entry, self.canonical)
 
     def _entry(self, result: bytes | None) -> keys.Entry:
         return keys.Entry(self.fingerprint, result, now() + self.ttl)
 
-    def _result(self, found: keys.Entry) -> bytes:
-        if found.fingerprint != self.fingerprint:
+    def _result(self, link: Link, found: keys.Entry) -> bytes:
+        if found.fingerprint != self.fingerprint and not (
+            self.canonical and self.canonical == keys.canonical_of(link, self.digest, found)
+        ):
             raise Conflict("This key was first used with another fingerprint.")
         if found.result is None:
             raise InProgress("This key's own work has asked for it again.")

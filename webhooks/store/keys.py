@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..records import KeyKind, now
+from ..events import digest
+from ..records import now
 from .link import Link
 from .tables import keys
 
@@ -27,13 +28,13 @@ def find(link: Link, key: str) -> Entry | None:
     return found[0] if found and found[0].expires_at > now() else None
 
 
-def claim(link: Link, key: str, kind: KeyKind, entry: Entry) -> Entry | None:
+def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
     """Store ``entry`` in this transaction, or return the live one that holds the key.
 
     It inserts first and then reads with a lock: a plain read would come from a snapshot that may
     be older than the other's commit, and locking a missing row deadlocks on MySQL.
     """
-    if link.add_new(keys, {"digest": key, "kind": kind.value, **entry._asdict()}):
+    if link.add_new(keys, {"digest": key, "kind": str(kind), **entry._asdict()}):
         return None
     found = [Entry(*row) for row in link.read(_READ_LATEST, {"key": key})]
     if not found:  # pruned this instant
@@ -47,3 +48,21 @@ def claim(link: Link, key: str, kind: KeyKind, entry: Entry) -> Entry | None:
 def replace(link: Link, key: str, entry: Entry) -> None:
     if not link.write(_UPDATE, {"key": key, **entry._asdict()}):
         raise RuntimeError("The key was rolled back in the middle of its own work.")
+
+
+def set_canonical(link: Link, key: str, entry: Entry, canonical: str) -> None:
+    """Store a second fingerprint for ``key``, of the same content in its canonical form.
+
+    It has a row of its own, because processes of release 0.1.0 read the key's row. That row's name
+    includes the first fingerprint, so it says nothing once they have reused the key.
+    """
+    name, second = digest(key, entry.fingerprint), Entry(canonical, None, entry.expires_at)
+    if claim(link, name, "canonical", second):
+        replace(link, name, second)
+
+
+def canonical_of(link: Link, key: str, entry: Entry) -> str | None:
+    # The locking read sees a row that is newer than this transaction's snapshot.
+    query = _READ_LATEST if link.in_transaction else _READ
+    found = link.read(query, {"key": digest(key, entry.fingerprint)})
+    return Entry(*found[0]).fingerprint if found else None
