@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import sqlalchemy as sa
 from alembic.script import ScriptDirectory
@@ -6,6 +10,7 @@ from webhooks import include_object
 from webhooks.store import schema, tables
 
 from .servers import ROOT
+from .shop import create_effects
 
 
 def test_head_is_the_last_revision():
@@ -58,3 +63,46 @@ def test_include_object_hides_only_our_tables():
     hosts = sa.Table("webhooks_subscriptions", sa.MetaData())
     assert include_object(hosts, hosts.name, "table", True, None)
     assert not include_object(tables.events, tables.events.name, "table", True, None)
+
+
+HOST = """
+import sys
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
+from webhooks import Webhooks
+
+app = Flask("host")
+app.config["SQLALCHEMY_DATABASE_URI"] = {url!r}
+db = SQLAlchemy(app)
+"""
+REGISTER = "app.register_blueprint(Webhooks(db))\n"
+MIGRATE = "from flask_migrate import Migrate; Migrate(app, db)\n"
+
+
+def python(folder, *arguments):
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("steps", [REGISTER + MIGRATE, MIGRATE + REGISTER], ids=["last", "first"])
+def test_flask_migrate_proposes_only_the_hosts_changes(make_shop, tmp_path, steps):
+    url = f"sqlite:///{tmp_path}/host.db"
+    make_shop(url).cli("migrate")
+    create_effects(url)
+    (tmp_path / "app.py").write_text(HOST.format(url=url) + steps)
+    python(tmp_path, "-m", "flask", "--app", "app", "db", "init")
+    output = python(tmp_path, "-m", "flask", "--app", "app", "db", "migrate")
+    assert "removed table 'effects'" in output
+    assert "webhooks_" not in output
+
+
+def test_alembic_is_not_loaded_while_the_tables_are_up_to_date(make_shop, tmp_path):
+    url = f"sqlite:///{tmp_path}/host.db"
+    make_shop(url).cli("migrate")
+    use = 'status = app.test_cli_runner().invoke(args="webhooks status").exit_code\n'
+    program = HOST.format(url=url) + REGISTER + use + "print(status, 'alembic' in sys.modules)"
+    assert python(tmp_path, "-c", program) == "0 False\n"

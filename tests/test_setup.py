@@ -182,3 +182,22 @@ def test_a_tenant_function_separates_accounts(shop):
     for account in ["acct_1", "acct_2", None, "acct_1"]:
         assert shop.deliver({**stripe_event(), "account": account}).status_code == 200
     assert shop.effects() == ["acct_1", "acct_2", "None"]
+
+
+@pytest.mark.parametrize(
+    ("config", "effect"),
+    [
+        ({"KEEP_IDS": 0}, "once= and latest= are switched off"),
+        ({"KEEP_IDS": 0, "RETRY_CAP": 0}, "once= and latest= are switched off"),
+        ({"KEEP_IDS": 120}, "forget their keys while a retry waits 6 h"),
+        ({"KEEP_IDS": 120, "MAX_ATTEMPTS": 5}, None),
+        ({"KEEP_IDS": 86400}, None),
+    ],
+)
+def test_keys_that_live_too_briefly_are_a_warning_and_fail_check(lite, caplog, config, effect):
+    lite.config.update({f"WEBHOOKS_{name}": value for name, value in config.items()})
+    lite.ledger()
+    check = lite.cli("check")
+    assert (check.exit_code, len(caplog.records)) == ((1, 1) if effect else (0, 0))
+    assert (effect or "All is well") in check.stdout
+    assert (effect or "") in caplog.text

@@ -12,12 +12,14 @@ from urllib.parse import urlsplit
 import sqlalchemy as sa
 from flask import Flask, has_request_context
 
+from .alembic_host import hide_tables_from_alembic
 from .announcer import Announcer
 from .channel import Channel, usable_secrets
 from .credentials import handles_secrets
 from .dispatch import Dispatcher
 from .errors import ConfigurationError
 from .inbox import Inbox
+from .logs import log
 from .settings import Settings
 from .store.database import Database
 from .store.dialects import own_engine
@@ -31,10 +33,13 @@ class Runtime:
         self.name = name
         self._mounted_as = mounted_as
         self.settings = Settings.read(app.config)
+        for problem in self.settings.problems():
+            log.warning(problem)
         self.channels = {channel.name: _configured(channel, app) for channel in channels}
         self._db = db
         self._inbox: Inbox | None = None
         self._opening = threading.Lock()
+        hide_tables_from_alembic(app)
 
     @property
     def inbox(self) -> Inbox:

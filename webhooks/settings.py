@@ -1,13 +1,14 @@
 """The ``WEBHOOKS_*`` settings of one app."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
-from .backoff import backoff
+from .backoff import backoff, longest_backoff
 from .errors import ConfigurationError
+from .text import span
 
 _LONGEST = timedelta(days=365 * 200)
 
@@ -63,6 +64,21 @@ class Settings:
     def wait_after(self, attempts: int) -> timedelta:
         base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
         return timedelta(seconds=backoff(attempts, base, cap))
+
+    def problems(self) -> Iterator[str]:
+        """Values that are accepted, but with which a handler can take effect twice."""
+        base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
+        wait = timedelta(seconds=longest_backoff(self.max_attempts - 1, base, cap))
+        if not self.keep_ids:
+            effect = "so once= and latest= are switched off"
+        elif self.keep_ids < wait:
+            effect = f"so once= and latest= forget their keys while a retry waits {span(wait)}"
+        else:
+            return
+        yield (
+            f"WEBHOOKS_KEEP_IDS is {span(self.keep_ids)}, {effect}, and a redelivery after a prune "
+            "runs again. Set it, in seconds, above the time for which your providers resend."
+        )
 
 
 _FIELDS: list[tuple[str, str, Any]] = [

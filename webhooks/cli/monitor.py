@@ -63,11 +63,11 @@ def _oldest_unfinished(runtime: Runtime, source: str) -> Record | None:
 def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     """Exit with 1 if anything needs a person.
 
-    That is: dead or overdue events, conflicts, overdue pruning, an outdated schema or a missing
-    CSRF exemption.
+    That is: dead or overdue events, conflicts, overdue pruning, an outdated schema, a missing
+    CSRF exemption or too short a WEBHOOKS_KEEP_IDS.
     """
     sources = sources_named(runtime, source)
-    problems = list(_csrf_problems(runtime))
+    problems = [*runtime.settings.problems(), *_csrf_problems(runtime)]
     try:
         problems += health.problems(runtime.database, runtime.settings, sources)
     except ConfigurationError as error:

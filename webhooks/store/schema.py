@@ -2,16 +2,11 @@
 
 import io
 import threading
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from alembic.autogenerate import comparators
-from alembic.autogenerate.api import AutogenContext
-from alembic.config import Config
-from alembic.runtime.environment import EnvironmentContext
-from alembic.script import ScriptDirectory
-from alembic.util import DispatchPriority, PriorityDispatchResult
 
 from . import tables
 
@@ -48,6 +43,11 @@ def upgrade_script(url: sa.URL, start: str | None) -> str:
 
 
 def _run_revisions(mode: dict[str, Any], **target: Any) -> None:
+    # Imported late: Alembic is slow to load, and most processes find the tables up to date.
+    from alembic.config import Config
+    from alembic.runtime.environment import EnvironmentContext
+    from alembic.script import ScriptDirectory
+
     scripts = ScriptDirectory(Path(__file__).with_name("migrations"))
 
     def steps(current: Any, context: Any) -> Any:
@@ -66,11 +66,14 @@ def include_object(
     return getattr(table, "name", name) not in tables.metadata.tables
 
 
-@comparators.dispatch_for("autogenerate", priority=DispatchPriority.FIRST)
-def _hide_from_autogenerate(context: AutogenContext, operations: Any) -> PriorityDispatchResult:
+@cache
+def hide_from_autogenerate() -> None:
     """Without this, a host's ``flask db migrate`` would propose to drop our tables."""
-    hosts_filter = context.run_object_filters
-    context.run_object_filters = (  # type: ignore[method-assign]
-        lambda *each: include_object(*each) and hosts_filter(*each)
-    )
-    return PriorityDispatchResult.CONTINUE
+    from alembic.autogenerate import comparators
+    from alembic.util import DispatchPriority, PriorityDispatchResult
+
+    @comparators.dispatch_for("autogenerate", priority=DispatchPriority.FIRST)
+    def add_filter(context: Any, operations: Any) -> PriorityDispatchResult:
+        hosts_filter = context.run_object_filters
+        context.run_object_filters = lambda *each: include_object(*each) and hosts_filter(*each)
+        return PriorityDispatchResult.CONTINUE
