@@ -4,6 +4,9 @@ EVENTS ?= 5000
 SEED ?= 1
 VENV ?= .venv
 BIN = $(VENV)/bin
+export WEBHOOKS_TEST_TOOLS ?= $(CURDIR)/.tools
+TOOLS = $(WEBHOOKS_TEST_TOOLS)
+CONDA_INSTALL = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 URL = http://127.0.0.1:$(PORT)
 SEND = $(BIN)/flask webhooks send stripe samples/events/stripe.json --to $(URL)/webhooks/stripe
 COUNTERS = instance/metrics-$(PORT)
@@ -11,7 +14,7 @@ ifndef DASHBOARD_PASSWORD
 export DASHBOARD_PASSWORD := $(shell $(PYTHON) -c 'import secrets; print(secrets.token_hex(8))')
 endif
 
-.PHONY: run test test-oldest lint docs chaos bench
+.PHONY: run tools test test-promise test-newest test-oldest lint docs chaos bench
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-shop
@@ -31,6 +34,29 @@ run: $(VENV)/.has-shop
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 3
+ifeq ($(wildcard $(TOOLS)/python/bin/python)$(findstring newest-python,$(WEBHOOKS_TEST_REQUIRE)),)
+	@echo 'SKIPPED the run on the newest Python, which is not installed (`make tools` installs it)'
+else
+	$(MAKE) test-newest
+endif
+
+test-promise: $(VENV)/.has-test-promise
+	$(BIN)/pytest -n 3 tests/promise tests/test_session.py
+
+test-newest: $(TOOLS)/python/bin/python
+	$(MAKE) test-promise PYTHON=$< VENV=$(TOOLS)/python-venv
+
+# The parts of the test matrix that few machines have.
+tools: $(TOOLS)/mysql84/bin/mysqld $(TOOLS)/mysql9/bin/mysqld $(TOOLS)/python/bin/python
+
+$(TOOLS)/mysql84/bin/mysqld:
+	$(CONDA_INSTALL) $(TOOLS)/mysql84 mysql-server=8.4
+
+$(TOOLS)/mysql9/bin/mysqld:
+	$(CONDA_INSTALL) $(TOOLS)/mysql9 mysql-server=9
+
+$(TOOLS)/python/bin/python:
+	$(CONDA_INSTALL) $(TOOLS)/python python
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

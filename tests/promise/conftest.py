@@ -1,11 +1,21 @@
 import pytest
+import sqlalchemy as sa
 
+from .setups import MYSQL
 from .ways import Handler, Once, View
 
 
 @pytest.fixture
 def kind(setup):
     return setup.kind
+
+
+@pytest.fixture
+def url(url, kind):
+    parts = sa.make_url(url)
+    if kind in MYSQL and parts.host == "127.0.0.1":  # TLS would be most of these tests' time
+        parts = parts.update_query_dict({"ssl_disabled": "true"})
+    return parts.render_as_string(hide_password=False)
 
 
 @pytest.fixture

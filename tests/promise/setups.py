@@ -28,7 +28,7 @@ def _setups(kind, levels):
         skip = pytest.mark.skipif(too_old, reason="sqlite3's autocommit needs Python 3.12")
         for value in (True, False):
             setup = Setup(kind, {"connect_args": {"autocommit": value}})
-            yield pytest.param(setup, id=f"sqlite-autocommit={value}", marks=skip)
+            yield pytest.param(setup, id=f"sqlite-driver_autocommit_{value}", marks=skip)
 
 
 def on(kinds, levels=("AUTOCOMMIT", "SERIALIZABLE")):

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 import sqlalchemy as sa
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ..services import KINDS
@@ -16,12 +16,23 @@ from .ways import DONE, FAILED, Handler
 HARMLESS = ["add", "flush", "commit", "rollback", "sql", "savepoint", "release", "undo"]
 RISKY = ["close", "bad_sql", "bad_flush", "throw", "sql_rollback", "forced_rollback", "sql_commit"]
 
-#: A step is the name of a method of Run, and whether the handler catches what it raises.
-steps = st.tuples(
-    st.sampled_from(["add", "add", "sql", "commit", *HARMLESS, *RISKY]),
-    st.sampled_from([True, True, True, False]),
+
+def steps(names):
+    """A step is the name of a method of Run, and whether the handler catches what it raises."""
+    return st.tuples(st.sampled_from(names), st.sampled_from([True] * 7 + [False]))
+
+
+# Most risky steps doom an attempt, and then hide what the others would have shown. So a program
+# is mostly writes and commits, around one risky step or two.
+_calm = st.lists(steps(["add", "sql", "commit"] * 2 + HARMLESS), max_size=4)
+_turn = st.builds(lambda risk, calm: [risk, *calm], steps(["close", *RISKY]), _calm)
+programs = st.builds(
+    lambda first, start, turn, rest: [first, *start, *turn, *rest],
+    steps(["add", "sql", "savepoint"]),
+    _calm,
+    _turn,
+    st.just([]) | _calm | _turn,
 )
-programs = st.lists(steps, min_size=1, max_size=10)
 
 
 def caught(*names):
@@ -147,8 +158,8 @@ def test_writes_happen_at_most_once_and_done_hides_none(shop, session, poison):
 
     handler = Handler(shop, handle)
 
-    def deliver(key, steps):
-        program[:] = steps
+    def deliver(key, attempt):
+        program[:] = attempt
         outcome = handler.attempt(key)
         found = Counter(each for each in shop.effects() if each.startswith(f"{key} "))
         may_exist = set().union(*(run.escaped for run in runs))
@@ -157,20 +168,25 @@ def test_writes_happen_at_most_once_and_done_hides_none(shop, session, poison):
             may_exist |= runs[-1].allowed
         else:
             assert outcome == FAILED
-            assert any(name in RISKY for name, _ in steps), "a harmless handler failed"
+            assert any(name in RISKY for name, _ in attempt), "a harmless handler failed"
         assert set(found) <= may_exist, "a write outlived its rollback or its failed attempt"
         assert set(found.values()) <= {1}
         return outcome
 
-    @settings(max_examples=80)
+    @settings(max_examples=100)
     @given(st.lists(programs, min_size=1, max_size=2))
+    @example([caught("sql", "close")])
+    @example([caught("sql_rollback", "add")])
+    @example([caught("add", "forced_rollback", "savepoint", "add")])
+    @example([caught("add", "commit", "forced_rollback", "rollback", "add", "commit")])
+    @example([[*caught("sql", "sql_commit", "sql"), ("throw", False)]])
     def check(attempts):
         key = f"evt_{next(numbers)}"
         runs.clear()
         runs_when_done = None
         # The last delivery runs a mended handler, unless the event is done by then.
-        for steps in [*attempts, caught("add")]:
-            outcome = deliver(key, steps)
+        for attempt in [*attempts, caught("add")]:
+            outcome = deliver(key, attempt)
             if runs_when_done is not None:
                 assert (outcome, len(runs)) == (DONE, runs_when_done), "done, but it ran again"
             elif outcome == DONE:
