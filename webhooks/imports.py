@@ -12,6 +12,7 @@ from .errors import CallbackFailed, NotAnEvent
 from .exact_json import plain
 from .exports import is_export, read_export
 from .failures import summary
+from .former_ids import under_stored_ids
 from .inbox import Inbox, provider_sees_no_difference
 from .plans import Plan
 from .records import Record, Selection, State
@@ -112,7 +113,7 @@ class Importer:
         for record in search.find(self.inbox.dispatcher.database, namesakes) if unowned else ():
             if record.tenant is not None:
                 raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
-        return arrivals
+        return list(under_stored_ids(self.inbox.dispatcher.database, arrivals))
 
     def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:
         if not candidates:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .arrivals import Arrival
 from .dispatch import Dispatcher
 from .errors import InProgress, Unavailable
+from .former_ids import under_stored_ids
 from .logs import fields, log
 from .plans import REDELIVERY
 from .records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, Record, State, now
@@ -55,6 +56,7 @@ class Inbox:
         """A receipt for each. What it calls accepted or duplicate has been durably committed."""
         if not arrivals:
             return []
+        arrivals = under_stored_ids(self.dispatcher.database, arrivals)
         if len(arrivals) == 1:
             receipts = [self._receive_one(arrivals[0])]
         else:

@@ -1,3 +1,4 @@
+import pytest
 import time_machine
 
 from webhooks.providers import Linear
@@ -18,6 +19,18 @@ class TestLinear(ProviderSuite):
     def events_of(self, case):
         return [(None, "Issue.create") for _ in case["events"]]
 
+    def source_for(self, case):
+        # The SDK, which judged the vectors, allows 60 s.
+        return Linear(tolerance=60), case["secret"]
+
+    @pytest.mark.parametrize("delay", [61, 3600, 6 * 3600])
+    def test_a_retry_that_keeps_its_time_runs_once(self, events, delay):
+        with time_machine.travel(1797000000, tick=False) as clock:
+            retry = self.signed()
+            clock.shift(delay)
+            assert [self.post(retry).status_code for _ in range(2)] == [200, 200]
+        assert len(events) == 1
+
     def test_a_later_attempt_under_another_delivery_header_is_a_duplicate(self, events):
         with time_machine.travel(1797000000, tick=False) as clock:
             self.post(self.signed())
@@ -26,7 +39,9 @@ class TestLinear(ProviderSuite):
             assert retry.json["webhookTimestamp"] == 1797003600000
             assert self.post(retry).headers["Idempotent-Replayed"] == "true"
 
-    def test_the_unsigned_time_header_refreshes_nothing(self, events):
+    def test_the_unsigned_time_header_refreshes_nothing(self, lite):
+        self.shop, self.signers = lite, [(self.provider, self.secrets[0])]
+        lite.source("source", Linear(tolerance=60))
         with time_machine.travel(1797000000, tick=False) as clock:
             old = self.signed()
             clock.shift(3600)

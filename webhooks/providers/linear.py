@@ -30,7 +30,9 @@ class Linear(Timed, BodySigned):
     _header = "Linear-Signature"
     _type_has_action = True
 
-    def __init__(self, *, tolerance: float | None = 60) -> None:
+    # No limit by default: a retry, hours later, may carry the first attempt's time. A captured
+    # request that is sent again has the same digest, so it is a duplicate.
+    def __init__(self, *, tolerance: float | None = None) -> None:
         super().__init__(tolerance=tolerance)
 
     def verify(self, delivery: Delivery, secret: str) -> bool:

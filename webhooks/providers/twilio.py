@@ -12,6 +12,7 @@ from ..errors import InvalidSignature, NotAnEvent
 from .base import Answer, Defect, Delivery, ParsedEvent, json_delivery
 from .batches import batch_json, each_of
 from .compound_ids import compound_id
+from .corrected_ids import CorrectedIds
 from .envelope import Envelope
 from .payloads import overlay, payload_digest, text_at, without
 from .signing import encode, labelled, mac, matches
@@ -20,6 +21,7 @@ _HEADER = "X-Twilio-Signature"
 _SETTINGS = "X-Twilio-Webhooks-Signature-Settings"
 _DIGESTS = {"HMAC_SHA1": "sha1", "HMAC_SHA256": "sha256"}
 _BODY_HASH = "bodySHA256="
+_RETRY_COUNT = "RetryCount"
 _ORIGIN = re.compile(r"(https?://[^/?]*?)(:\d+)?(?=[/?]|\Z)")
 _MESSAGE = ("MessageSid", "MessageStatus", "")
 # SID field, status field, prefix of the type. A recording's callback names its call too, so the
@@ -34,7 +36,7 @@ _KINDS = (
 )
 
 
-class Twilio(Envelope):
+class Twilio(CorrectedIds, Envelope):
     """Messages, status callbacks and Event Streams. ``secret`` is the auth token."""
 
     on_conflict = "acknowledge"
@@ -65,6 +67,9 @@ class Twilio(Envelope):
         return [self._callback({name: it if it[1:] else it[0] for name, it in values.items()})]
 
     def content(self, payload: Any) -> Any:
+        """The fields as the first attempt had them."""
+        if text_at(payload, _RETRY_COUNT):
+            payload = overlay(payload, {_RETRY_COUNT: "0"})
         # A request to the fallback URL adds why the first one failed.
         is_fallback = text_at(payload, "ErrorUrl")
         return without(payload, "ErrorCode", "ErrorUrl") if is_fallback else payload
@@ -92,6 +97,16 @@ class Twilio(Envelope):
             raise NotAnEvent("the form has no SID")
         event_type = text_at(fields, "StatusCallbackEvent") or text_at(fields, "EventType")
         return ParsedEvent(payload_digest(self.content(fields)), event_type, fields)
+
+    def _same_content(self, first: Any, second: Any) -> bool:
+        # The digest that an earlier release stored for a retry includes its RetryCount.
+        return bool(text_at(first, _RETRY_COUNT) and self.content(first) == self.content(second))
+
+    def _former_ids(self, payload: Any) -> list[str]:
+        # Each retry had an ID of its own, and any up to this one may have been the first to arrive.
+        count = text_at(payload, _RETRY_COUNT)
+        retries = range(1, int(count) + 1) if re.fullmatch("[0-9]{1,2}", count) else ()
+        return [payload_digest({**self.content(payload), _RETRY_COUNT: str(n)}) for n in retries]
 
     def _answer(self, usual: Answer) -> Answer:
         # Twilio reads a body as TwiML, and reports a JSON content type as an error.

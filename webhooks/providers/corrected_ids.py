@@ -1,0 +1,21 @@
+"""For providers that an earlier release gave wrong IDs for some shapes of event."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from .base import Provider
+
+
+class CorrectedIds(Provider):
+    """Lets a redelivery find the event that the earlier release stored."""
+
+    @abstractmethod
+    def _former_ids(self, payload: Any) -> list[str]:
+        """Where the earlier release may have stored this event. Empty if its ID is unchanged."""
+
+    def _is_redelivery(
+        self, payload: Any, headers: Mapping[str, str], stored_headers: Mapping[str, str]
+    ) -> bool:
+        """Whether an event with the same content, stored under a former ID, is this very one."""
+        return True
