@@ -16,7 +16,7 @@ from .shop import SECRET
 PLAIN = "backoff credentials errors events exact_json handlers logs records settings signals text"
 WEB = (
     "__init__ alembic_host answers blueprint cli dashboard endpoint idempotent metrics runtime "
-    "source testing"
+    "host_database source testing"
 )
 PLAIN_LAYER, PROVIDERS, STORE, RULES, WEB_LAYER = range(5)
 LOWEST_LAYER_THAT_MAY_IMPORT = {"flask": WEB_LAYER, "werkzeug": WEB_LAYER, "click": WEB_LAYER}

@@ -26,7 +26,7 @@ from .providers.base import Provider
 from .records import KeyKind
 from .runtime import Runtime, route_of, runtimes
 from .source import Source
-from .store.database import check_kind
+from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
 
 _SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -36,9 +36,9 @@ View = TypeVar("View", bound=Callable[..., Any])
 class Webhooks(Blueprint):
     """Receives webhooks. Registering it adds the routes and the ``flask webhooks`` commands.
 
-    :param db: A Flask-SQLAlchemy extension, a ``sessionmaker``, a ``scoped_session`` or an
-        ``Engine``. Default: ``WEBHOOKS_DATABASE_URL``, else the app's Flask-SQLAlchemy, else
-        ``webhooks.db`` in the instance folder.
+    :param db: A Flask-SQLAlchemy or Flask-SQLAlchemy-Lite extension, a ``sessionmaker``, a
+        ``scoped_session`` or an ``Engine``. Default: ``WEBHOOKS_DATABASE_URL``, else the app's
+        extension, else ``webhooks.db`` in the instance folder.
     :param name: Of the blueprint and of its command group.
     """
 

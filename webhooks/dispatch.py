@@ -20,7 +20,6 @@ from .settings import Settings
 from .store import journal
 from .store.database import Database
 from .store.link import Link
-from .store.transaction import users_transaction
 from .transitions import Result
 
 # Where locks end with a commit, an attempt holds none between being counted and its first
@@ -148,7 +147,7 @@ class Dispatcher:
         self, link: Link, channel: Channel, result: Result, name: str, last: bool, force: bool
     ) -> Record:
         """Commit a handler's writes together with the record of its success."""
-        with users_transaction(self.database, link) as transaction:
+        with self.database.users_transaction(link) as transaction:
             journal.claim(link, result.record)
             outcome = invoke(
                 transaction,
@@ -158,6 +157,7 @@ class Dispatcher:
                 keep_keys=self.settings.keep_ids,
                 force=force,
             )
+            transaction.keep_session()
             after = self._after(result, name, outcome, last)
             journal.save(link, after)
             if after.attempts > 1:

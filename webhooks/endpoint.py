@@ -72,7 +72,7 @@ def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
         request.get_data(), _headers(), public_url(channel, request, tenant), request.method
     )
     try:
-        return _receive(runtime, channel, delivery, tenant)
+        return _receive_past_stale_connection(runtime, channel, delivery, tenant)
     except Refusal as error:
         refusal = error
     except NotAnEvent as error:
@@ -85,6 +85,19 @@ def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
     except DATABASE_ERRORS as error:
         refusal = Refusal(503, "the database is unavailable", describe(error))
     return _refuse(runtime, channel, refusal)
+
+
+def _receive_past_stale_connection(
+    runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None
+) -> Answer:
+    """The source's ``secret``, ``tenant`` or ``accept`` function may be the first to query."""
+    try:
+        return _receive(runtime, channel, delivery, tenant)
+    except (Refusal, CallbackFailed) as failure:
+        cause = failure.error if isinstance(failure, Refusal) else failure.__cause__
+        if not (cause and runtime.database.recovers_from(cause)):
+            raise
+    return _receive(runtime, channel, delivery, tenant)
 
 
 def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:

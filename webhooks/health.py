@@ -15,7 +15,7 @@ OVERDUE_AFTER = timedelta(minutes=10)
 
 def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
     """Each names what is wrong and the command that deals with it."""
-    with database.connect() as link:
+    with database.reading() as link:
         counts = census.counts(link, sources, (State.DEAD, State.CONFLICT))
         overdue = {name: census.due_before(link, name, now() - OVERDUE_AFTER) for name in sources}
         unpruned = removal.anything_older(

@@ -23,7 +23,7 @@ class History:
 
 
 def history_of(database: Database, key: str) -> History | None:
-    with database.connect() as link:
+    with database.reading() as link:
         record = journal.load(link, key)
         failures = {failure.handler: failure for failure in journal.failures_of(link, key)}
     if record is None:

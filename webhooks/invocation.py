@@ -50,5 +50,4 @@ def invoke(
         once.keep(link, record.key.encode())
         event = replace(event, _intent=intent)
     require_finished(handler.function(event), f"handler {name!r}")
-    transaction.keep_session()
     return Outcome.SUCCEEDED

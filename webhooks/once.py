@@ -15,10 +15,10 @@ from .providers.payloads import payload_digest
 from .records import KeyKind, now
 from .settings import duration
 from .store import keys
+from .store.activity import holds_writes
 from .store.database import Database
 from .store.link import Link
-from .store.transaction import Transaction, current_transaction, users_transaction
-from .store.writes import holds_writes
+from .store.transaction import Transaction, current_transaction
 
 MAX_RESULT_BYTES = 5 * 1024 * 1024
 
@@ -44,18 +44,21 @@ class Key:
 
     def hold(self, link: Link) -> bytes | None:
         """Take the key for this transaction. Returns its result if it has one."""
-        link.lock_for_transaction(self.digest)
-        found = keys.claim(link, self.digest, self.kind, self._entry(None))
-        return self._result(link, found) if found else None
+        with link.at_home():
+            link.lock_for_transaction(self.digest)
+            found = keys.claim(link, self.digest, self.kind, self._entry(None))
+            return self._result(link, found) if found else None
 
     def peek(self, link: Link) -> bytes | None:
-        found = keys.find(link, self.digest)
-        return self._result(link, found) if found else None
+        with link.at_home():
+            found = keys.find(link, self.digest)
+            return self._result(link, found) if found else None
 
     def keep(self, link: Link, result: bytes) -> None:
-        keys.replace(link, self.digest, entry := self._entry(result))
-        if self.canonical:
-            keys.set_canonical(link, self.digest, entry, self.canonical)
+        with link.at_home():
+            keys.replace(link, self.digest, entry := self._entry(result))
+            if self.canonical:
+                keys.set_canonical(link, self.digest, entry, self.canonical)
 
     def _entry(self, result: bytes | None) -> keys.Entry:
         return keys.Entry(self.fingerprint, result, now() + self.ttl)
@@ -100,13 +103,13 @@ def lifetime(ttl: object) -> timedelta:
 
 def run_once(database: Database, key: Key | None, work: Callable[[Transaction], bytes]) -> Done:
     """``work`` in a transaction of its own, unless ``key`` has a result."""
-    with database.connect() as link:
+    with database.connect_as_the_app() as link:
         if key is None:
-            with users_transaction(database, link) as transaction:
+            with database.users_transaction(link) as transaction:
                 return Done(work(transaction), is_repeat=False)
         if (result := key.peek(link)) is not None:
             return Done(result, is_repeat=True)
-        with link.lock(key.digest), users_transaction(database, link) as transaction:
+        with link.lock(key.digest), database.users_transaction(link) as transaction:
             return _unless_done(link, key, lambda: work(transaction))
 
 
@@ -120,10 +123,10 @@ def _unless_done(link: Link, key: Key, work: Callable[[], bytes]) -> Done:
 def call_once(database: Database, key: Key, work: Callable[[], object]) -> Any:
     """What ``hooks.once`` does."""
     outer = current_transaction()
-    if outer and outer.database.engine is not database.engine:
+    if outer and not outer.sessions.has_tables_of(database.sessions):
         raise RuntimeError("once() cannot join a transaction on another database.")
     joins = outer is not None and not outer.keeps_only_commits
-    session = outer.session if outer else database.open_session()
+    session = outer.session if outer else database.sessions.usual()
     if not joins and session and holds_writes(session):
         raise RuntimeError(
             "once() commits, and the session holds writes that are not part of its work. "

@@ -1,15 +1,12 @@
 """One ``Webhooks`` instance in one app: its settings, secrets and database."""
 
-import os
 import re
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
 from urllib.parse import urlsplit
 
-import sqlalchemy as sa
 from flask import Flask, has_request_context
 
 from .alembic_host import hide_tables_from_alembic
@@ -18,11 +15,11 @@ from .channel import Channel, usable_secrets
 from .credentials import handles_secrets
 from .dispatch import Dispatcher
 from .errors import ConfigurationError
+from .host_database import listen_early, open_database
 from .inbox import Inbox
 from .logs import log
 from .settings import Settings
 from .store.database import Database
-from .store.dialects import own_engine
 
 
 class Runtime:
@@ -40,6 +37,7 @@ class Runtime:
         self._inbox: Inbox | None = None
         self._opening = threading.Lock()
         hide_tables_from_alembic(app)
+        listen_early(app, db)
 
     @property
     def inbox(self) -> Inbox:
@@ -47,7 +45,7 @@ class Runtime:
         if self._inbox is None:
             with self._opening:
                 if self._inbox is None:
-                    database = Database(self._find_db(), auto_migrate=self.settings.auto_migrate)
+                    database = open_database(self.app, self._db, self.settings)
                     self._inbox = Inbox(
                         Dispatcher(
                             database, self.settings, Announcer(self.app), self._event_context
@@ -67,20 +65,6 @@ class Runtime:
         """Where a source is served, within the app."""
         route = f"{self._mounted_as}.{route_of(source)}"
         return urlsplit(self.app.url_map.bind("").build(route, {"tenant": tenant})).path
-
-    def _find_db(self) -> Any:
-        if self._db is not None:
-            return self._db
-        if url := self.app.config.get("WEBHOOKS_DATABASE_URL"):
-            try:
-                return own_engine(url)
-            except (sa.exc.ArgumentError, ImportError) as error:
-                raise ConfigurationError(f"WEBHOOKS_DATABASE_URL is unusable: {error}") from None
-        if extension := self.app.extensions.get("sqlalchemy"):
-            return extension
-        os.makedirs(self.app.instance_path, exist_ok=True)
-        path = os.path.join(self.app.instance_path, "webhooks.db")
-        return own_engine(sa.URL.create("sqlite", database=path))
 
     def _event_context(self) -> AbstractContextManager[object]:
         if has_request_context():

@@ -13,6 +13,7 @@ from .text import printable
 
 
 def process(dispatcher: Dispatcher, channels: Mapping[str, Channel], key: str) -> str:
+    dispatcher.database.commit_open_session()  # its snapshot may be older than the event
     selection = Selection(sources=tuple(channels), keys=(key,))
     record = search.oldest(dispatcher.database, selection) if is_key(key) else None
     if record and record.state not in WAITING:

@@ -25,7 +25,7 @@ from .terminal import safe, when
 def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
     """Count events by source and state, count keys, and show the oldest unfinished one."""
     sources = sources_named(runtime, source)
-    with runtime.database.connect() as link:
+    with runtime.database.reading() as link:
         counts = census.counts(link, sources)
         keys = census.key_counts(link)
     oldest = {name: _oldest_unfinished(runtime, name) for name in sources}

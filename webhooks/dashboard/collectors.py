@@ -90,7 +90,7 @@ class Backlog(Collector):
         )
         database, sources = self._runtime.database, list(self._runtime.channels)
         try:
-            with database.connect() as link:
+            with database.reading() as link:
                 counts = census.counts(link, sources, (*UNFINISHED, State.CONFLICT))
             for source in sources:
                 oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))

@@ -36,7 +36,7 @@ class Chart(NamedTuple):
 
 def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
     sources, end = tuple(runtime.channels), now()
-    with runtime.database.connect() as link:
+    with runtime.database.reading() as link:
         counts = census.counts(link, sources, cap=COUNT_CAP + 1)
         since = census.reach(link, sources, end - length, COUNT_CAP)
         width = max((end - since) / _BARS, timedelta(milliseconds=1))

@@ -1,86 +1,162 @@
-"""The user's database, whichever way it was given to us."""
+"""The user's database: connections to our tables, and transactions for users' code."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy.orm import Session
 
 from ..errors import ConfigurationError, Unavailable
 from ..logs import log
-from . import schema
-from .dialects import Dialect, dialect_of
-from .link import Link
-from .transaction import current_transaction
+from . import listeners, schema
+from .activity import activity_of, holds_writes
+from .dialects import Dialect, Scope, Standing, describe, dialect_of
+from .link import AppsLink, Link
+from .private import connections_of, take_from
+from .sessions import Sessions
+from .transaction import Transaction, current_transaction
 
 #: What a database that is down, locked or out of connections raises. OSError is the lock file's.
 DATABASE_ERRORS = (sa.exc.SQLAlchemyError, Unavailable, OSError)
 
 
-def check_kind(db: object) -> None:
-    if not isinstance(db, sa.Engine | sessionmaker) and _scoped_sessions(db) is None:
-        raise ConfigurationError(
-            "db must be a Flask-SQLAlchemy extension, a sessionmaker, a scoped_session or an "
-            f"Engine, not {type(db).__name__}. A URL goes in WEBHOOKS_DATABASE_URL."
-        )
-
-
-def _scoped_sessions(db: object) -> scoped_session[Session] | None:
-    sessions = db if isinstance(db, scoped_session) else getattr(db, "session", None)
-    return sessions if isinstance(sessions, scoped_session) else None
-
-
 class Database:
-    def __init__(self, db: Any, *, auto_migrate: bool) -> None:
-        self._scoped = _scoped_sessions(db)
-        #: Whether users' code gets the app's usual session.
-        self.shares_session = self._scoped is not None
-        self.engine: sa.Engine = _engine_of(db)
+    def __init__(
+        self, sessions: Sessions, *, auto_migrate: bool, bystander: Sessions | None = None
+    ) -> None:
+        """``bystander`` is the app's extension, if ``sessions`` are not its own."""
+        self.sessions, self.engine = sessions, sessions.engine
         self.dialect: Dialect = dialect_of(self.engine)
-        self._new_session: Callable[[], Session] = (
-            db if isinstance(db, sessionmaker) else partial(Session, self.engine)
-        )
+        self._bystander = bystander
         self._auto_migrate = auto_migrate
-        self._schema_checked = False
-
-    def session(self) -> Session:
-        return self._scoped() if self._scoped is not None else self._new_session()
-
-    def open_session(self) -> Session | None:
-        """The app's usual session, if it has been made."""
-        if self._scoped is not None and self._scoped.registry.has():
-            return self._scoped()
-        return None
+        #: Where our tables were last found to be up to date.
+        self._home: Scope | None = None
+        self._has_warned = False
+        for each in filter(None, (sessions, bystander)):
+            listeners.watch(each)
 
     def commit_open_session(self) -> None:
         """Threads that each hold one connection and wait for a second would starve the pool."""
-        if current_transaction():
-            raise RuntimeError(
-                "Events cannot be received or processed from inside a handler, once() or an "
-                "idempotent view. Use hooks.after_commit()."
-            )
-        session = self.open_session()
+        _refuse_nesting()
+        session = self.sessions.usual()
         if session and not session.is_active:
             session.rollback()  # someone's flush has failed, and nothing is left to commit
         elif session and session.in_transaction():
+            self._warn_of_dropped_settings(session)
             session.commit()
+
+    def recovers_from(self, error: BaseException) -> bool:
+        """Whether a query of the app's met a stale connection, and may now be repeated."""
+        session = self.sessions.usual()
+        if not (isinstance(error, sa.exc.DBAPIError) and self.dialect.is_gone(error)):
+            return False
+        if session and holds_writes(session):
+            return False
+        if session:
+            session.rollback()
+        return True
 
     @contextmanager
     def connect(self) -> Iterator[Link]:
-        """A connection to tables that are up to date."""
+        """A connection to tables that are up to date. The app's Session is committed first."""
         self.commit_open_session()
-        if not self._schema_checked:
-            self._check_schema()
+        with self._pooled() as link:
+            yield link
+
+    @contextmanager
+    def reading(self) -> Iterator[Link]:
+        """As :meth:`connect`, but it commits nothing, and is only for reads."""
+        connection = self._apps_connection()
+        if connection is None:
+            with self._pooled() as link:
+                yield link
+            return
+        if self._home is None and self.dialect.blocks_other_writers(connection):
+            self._upgrade_if(schema.revision(connection), lambda: schema.upgrade(connection))
+        else:
+            self._check_schema(self.dialect.connect_beside_pool)
+        home = self._home if activity_of(connection).opaque else None
+        link = AppsLink(connection, self.dialect, home, inherits=True)
+        with link.at_home():
+            yield link
+
+    @contextmanager
+    def connect_as_the_app(self) -> Iterator[Link]:
+        """As :meth:`connect`, but with the schema, role and settings of the app's Session."""
+        _refuse_nesting()
+        connection, session = self._apps_connection(), self.sessions.usual()
+        if connection is None or session is None:
+            with self.connect() as link:
+                yield link
+            return
+        _flush_and_release_savepoints(session)
+        activity = activity_of(connection)
+        # Plain writes are committed first, so that their locks are not held for the whole view.
+        inherits = self.dialect.settings_end_with_commit(connection) and (
+            activity.opaque or not activity.wrote
+        )
+        take_from(session, connection)
+        with self._finishing() as afterwards, connection:
+            session.commit()
+            if not inherits:
+                connection.commit()
+            self._check_schema(self.dialect.connect_beside_pool)
+            home = self._home if activity.opaque else None
+            link = AppsLink(connection, self.dialect, home, inherits=inherits)
+            link.afterwards = afterwards
+            with self.dialect.using(connection, keep_transaction=inherits):
+                try:
+                    yield link
+                finally:
+                    if inherits and connection.in_transaction() and not connection.invalidated:
+                        connection.commit()
+
+    @contextmanager
+    def users_transaction(self, link: Link) -> Iterator[Transaction]:
+        """One real commit for the block. It must end its use of the Session before it leaves."""
+        inside = False
+        try:
+            with link.transaction(for_users=True):
+                transaction = Transaction(self.sessions, link, self._bystander)
+                listeners.watch_session(self.sessions, transaction.session)
+                with transaction.joined():
+                    inside = True
+                    yield transaction
+                    inside = False
+        except BaseException as error:
+            # An outage is not the fault of the code that it interrupts.
+            outage = not inside and isinstance(error, sa.exc.OperationalError)
+            outage |= link.connection.invalidated
+            _go_home_or_close(link)
+            if outage and isinstance(error, Exception):
+                raise Unavailable(f"the database is unavailable: {describe(error)}") from error
+            raise
+        link.afterwards.extend(function for _, function in transaction.callbacks)
+
+    def revision(self) -> str | None:
+        with self.dialect.connect() as connection:
+            return _revision(Link(connection, self.dialect))
+
+    def migrate(self) -> None:
+        with self.dialect.connect() as connection:
+            _migrate(Link(connection, self.dialect))
+
+    @contextmanager
+    def _pooled(self) -> Iterator[Link]:
+        self._check_schema(self.dialect.connect)
+        with self._finishing() as afterwards, self.dialect.connect() as connection:
+            link = Link(connection, self.dialect)
+            link.afterwards = afterwards
+            yield link
+
+    @contextmanager
+    def _finishing(self) -> Iterator[list[Callable[[], object]]]:
+        """Yields a list of functions, which are called at the end."""
         afterwards: list[Callable[[], object]] = []
         try:
-            with self.dialect.connect() as connection:
-                link = Link(connection, self.dialect)
-                afterwards = link.afterwards
-                yield link
+            yield afterwards
         except sa.exc.DBAPIError:
-            self._schema_checked = False  # the tables may be gone
+            self._home = None  # the tables may be gone
             raise
         finally:
             for function in afterwards:
@@ -88,39 +164,84 @@ class Database:
                     function()
                 except Exception:
                     log.exception("%r failed after the commit and will not run again", function)
-                    if session := self.open_session():
+                    if session := self.sessions.usual():
                         session.rollback()
 
-    def revision(self) -> str | None:
-        with self.dialect.connect() as connection:
-            return schema.revision(connection)
+    def _apps_connection(self) -> sa.Connection | None:
+        """The connection to our database that the app's Session holds, if it is fit for use."""
+        session = self.sessions.usual()
+        if session is None or not session.is_active:
+            return None
+        for connection in connections_of(session):
+            # One that the Session was bound to is the app's to close, and to commit.
+            usable = connection is not session.bind and not connection.invalidated
+            if usable and self.sessions.is_ours(connection):
+                standing = self.dialect.standing(connection, in_doubt=False)
+                return None if standing is Standing.ABORTED else connection
+        return None
 
-    def migrate(self) -> None:
-        with self.dialect.connect() as connection:
-            link = Link(connection, self.dialect)
-            with link.transaction(), self.dialect.lock_schema(connection):
-                schema.upgrade(connection)
+    def _warn_of_dropped_settings(self, session: Session) -> None:
+        if not self._has_warned and any(
+            activity_of(each).changed_a_setting
+            or each.get_execution_options() != each.engine.get_execution_options()
+            for each in connections_of(session)
+        ):
+            self._has_warned = True
+            log.warning(
+                "The app has chosen a schema, a role or a setting for this request's transaction, "
+                "which handlers will not have: they run in transactions of their own, and also in "
+                "the worker. Choose it inside the handler."
+            )
 
-    def _check_schema(self) -> None:
-        found = self.revision()
-        if not schema.is_current(found):
-            if not self._auto_migrate:
-                raise ConfigurationError(
-                    f"The webhook tables are {f'at revision {found}' if found else 'missing'}, "
-                    f"this release needs revision {schema.HEAD}, and WEBHOOKS_AUTO_MIGRATE is "
-                    "off. Run `flask webhooks migrate`."
-                )
-            self.migrate()
-        self._schema_checked = True
+    def _check_schema(self, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+        if self._home is None:
+            with connect() as connection:
+                link = Link(connection, self.dialect)
+                self._upgrade_if(_revision(link), lambda: _migrate(link))
+                self.dialect.study(connection)
+                self._home = self.dialect.scope(connection)
+
+    def _upgrade_if(self, found: str | None, upgrade: Callable[[], None]) -> None:
+        if schema.is_current(found):
+            return
+        if not self._auto_migrate:
+            raise ConfigurationError(
+                f"The webhook tables are {f'at revision {found}' if found else 'missing'}, "
+                f"this release needs revision {schema.HEAD}, and WEBHOOKS_AUTO_MIGRATE is "
+                "off. Run `flask webhooks migrate`."
+            )
+        upgrade()
 
 
-def _engine_of(db: Any) -> sa.Engine:
-    if isinstance(db, scoped_session):
-        db = db.session_factory
-    if isinstance(db, sessionmaker):
-        # Flask-SQLAlchemy's own factory holds the extension in place of a bind.
-        db = db.kw.get("bind") or db.kw.get("db")
-    if isinstance(db, sa.Connection) or not isinstance(getattr(db, "engine", None), sa.Engine):
-        raise ConfigurationError("The sessionmaker must be bound to an Engine: pass bind=engine.")
-    engine: sa.Engine = db.engine
-    return engine
+def _revision(link: Link) -> str | None:
+    link.wake()
+    return schema.revision(link.connection)
+
+
+def _migrate(link: Link) -> None:
+    with link.transaction(), link.dialect.lock_schema(link.connection):
+        schema.upgrade(link.connection)
+
+
+def _refuse_nesting() -> None:
+    if current_transaction():
+        raise RuntimeError(
+            "Events cannot be received or processed from inside a handler, once() or an "
+            "idempotent view. Use hooks.after_commit()."
+        )
+
+
+def _flush_and_release_savepoints(session: Session) -> None:
+    session.flush()
+    while savepoint := session.get_nested_transaction():
+        savepoint.commit()
+
+
+def _go_home_or_close(link: Link) -> None:
+    """A rollback does not undo MySQL's ``USE``."""
+    if not link.connection.invalidated:
+        try:
+            link.go_home()
+        except Exception:
+            with suppress(Exception):
+                link.connection.invalidate()

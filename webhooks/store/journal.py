@@ -66,7 +66,7 @@ def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Recor
     """The records read again, whole, a few at a time."""
     remaining = iter(listed)
     while keys := [record.key for record in islice(remaining, _WHOLE_ROWS_A_STATEMENT)]:
-        with database.connect() as link:
+        with database.reading() as link:
             found = {row.event_key: row for row in link.read(_LOAD_MANY, {"keys": keys})}
             packed = {key: rows.all_pieces(link, row) for key, row in found.items()}
         # Inflated one by one, since each may be many megabytes.
@@ -79,7 +79,7 @@ def add(link: Link, record: Record, *, durable: bool = True) -> bool:
     packed = rows.pack(record.content) if record.content else []
     if len(packed) == 1:
         row = rows.to_row(record, packed[0])
-        return link.dialect.insert_and_commit(link.connection, events, row, durable=durable)
+        return link.add_and_commit(events, row, durable=durable)
     with link.transaction(durable=durable):
         return _add(link, record, packed)
 
@@ -119,9 +119,28 @@ def _add_later_pieces(link: Link, key: str, packed: list[bytes]) -> None:
 
 def claim(link: Link, record: Record) -> None:
     """Begin a transaction with this, under ``link.lock``, to be sure of holding the event."""
-    expectation = {"key": record.key, "expected": record.version}
-    if link.dialect.locks_end_with_commit and not link.run_prepared(_CLAIM, expectation).rows:
+    if not link.dialect.locks_end_with_commit:
+        return
+    if link.reads_conflict:
+        # The first lock is there to be refused at once. The row's own would wait.
+        held = link.dialect.try_lock(link.connection, record.key) and _update_without_reading(
+            link, record, record.version, {"version": record.version}
+        )
+    else:
+        held = bool(link.run_prepared(_CLAIM, {"key": record.key, "expected": record.version}).rows)
+    if not held:
         raise Superseded("Someone else is working on this event right now.")
+
+
+def _update_without_reading(
+    link: Link, record: Record, expected: int, changes: dict[str, Any]
+) -> bool:
+    # This row is inserted only if the event has been pruned, and is then rolled back.
+    row = {**rows.to_row(record, None), "version": -1}
+    found = link.dialect.update_without_reading(
+        link.connection, events.c.event_key, row, changes, events.c.version == expected
+    )
+    return found is not None and found.version != -1
 
 
 @contextmanager
@@ -142,12 +161,17 @@ def save(link: Link, record: Record, spare: Content | None = None) -> None:
     """
     expected = record.version
     record.version += 1
-    values = {"key": record.key, "expected": expected, **rows.progress(record)}
+    values = rows.progress(record)
     packed = []
     if spare and record.pruned:
         record.content, record.pruned, packed = spare, False, rows.pack(spare)
         values["content"] = packed[0]
-    if not link.run_prepared(_SAVE, values).rowcount:
+    if link.reads_conflict:
+        saved = _update_without_reading(link, record, expected, values)
+    else:
+        values |= {"key": record.key, "expected": expected}
+        saved = link.run_prepared(_SAVE, values).rowcount > 0
+    if not saved:
         raise Superseded("Someone else has changed this event meanwhile.")
     _add_later_pieces(link, record.key, packed)
 

@@ -1,7 +1,7 @@
 """Keys under a unique constraint, each with a fingerprint, a result and an expiry."""
 
-from datetime import datetime
-from typing import NamedTuple
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -14,6 +14,7 @@ _THIS = keys.c.digest == sa.bindparam("key")
 _READ = sa.select(keys.c.fingerprint, keys.c.result, keys.c.expires_at).where(_THIS)
 _READ_LATEST = _READ.with_for_update(read=True)
 _UPDATE = sa.update(keys).where(_THIS)
+_LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Entry(NamedTuple):
@@ -34,9 +35,13 @@ def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
     It inserts first and then reads with a lock: a plain read would come from a snapshot that may
     be older than the other's commit, and locking a missing row deadlocks on MySQL.
     """
-    if link.add_new(keys, {"digest": key, "kind": str(kind), **entry._asdict()}):
+    row = {"digest": key, "kind": str(kind), **entry._asdict()}
+    if link.add_new(keys, row):
         return None
-    found = [Entry(*row) for row in link.read(_READ_LATEST, {"key": key})]
+    if link.reads_conflict:
+        found = [_update_without_reading(link, row, {"kind": keys.c.kind})]
+    else:
+        found = [Entry(*each) for each in link.read(_READ_LATEST, {"key": key})]
     if not found:  # pruned this instant
         return claim(link, key, kind, entry)
     if found[0].expires_at > now():
@@ -46,8 +51,19 @@ def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
 
 
 def replace(link: Link, key: str, entry: Entry) -> None:
-    if not link.write(_UPDATE, {"key": key, **entry._asdict()}):
+    if link.reads_conflict:
+        # If the key has gone, what is inserted in its place has expired, which gives that away.
+        gone = {"digest": key, "kind": "", "expires_at": _LONG_AGO}
+        kept = _update_without_reading(link, gone, entry._asdict()).expires_at != _LONG_AGO
+    else:
+        kept = link.write(_UPDATE, {"key": key, **entry._asdict()}) > 0
+    if not kept:
         raise RuntimeError("The key was rolled back in the middle of its own work.")
+
+
+def _update_without_reading(link: Link, row: dict[str, Any], changes: dict[str, Any]) -> Entry:
+    found = link.dialect.update_without_reading(link.connection, keys.c.digest, row, changes)
+    return Entry(found.fingerprint, found.result, found.expires_at)
 
 
 def set_canonical(link: Link, key: str, entry: Entry, canonical: str) -> None:

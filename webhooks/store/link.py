@@ -2,14 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from ..errors import InProgress
 from . import prepared
-from .dialects import Dialect, driver
+from .dialects import OWN, Dialect, Scope, driver
 from .prepared import Executed
+from .private import replace_options
+
+T = TypeVar("T")
+
+_PING = sa.select(sa.literal_column("1", sa.Integer))
+_TRIES = 5
 
 
 class Link:
@@ -17,25 +23,24 @@ class Link:
         self.connection = connection
         self.dialect = dialect
         self.in_transaction = False
+        #: Whether this transaction fails if another writes near what it has read.
+        self.reads_conflict = False
         #: To call once the connection is back in its pool, because they may need another.
         self.afterwards: list[Callable[[], object]] = []
+        #: The schema and role in which our tables are found. Set once they may have been changed.
+        self.home: Scope | None = None
+        self._has_answered = False
         self._held: set[str] = set()
         self._held_for_transaction: list[str] = []
 
     def read(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> Sequence[Any]:
-        self._leave_snapshot()
-        return self.connection.execute(statement, parameters).all()
+        return self._alone(lambda: self.connection.execute(statement, parameters).all())
 
     def run_prepared(self, statement: sa.Executable, values: Mapping[str, Any]) -> Executed:
         """For the statements that every delivery runs."""
-        self._leave_snapshot()
-        return prepared.run(self.connection, statement, values)
-
-    def _leave_snapshot(self) -> None:
-        if not self.in_transaction:
-            self.connection.rollback()  # or MySQL would answer as of the last read
+        return self._alone(lambda: prepared.run(self.connection, statement, values))
 
     def write(self, statement: sa.Executable, parameters: Any = None) -> int:
         """Inside a transaction. Returns the number of rows matched."""
@@ -45,33 +50,90 @@ class Link:
         """Insert ``row`` unless its key is taken, and say whether it was new."""
         return self.dialect.insert_one(self.connection, table, row)
 
+    def add_and_commit(self, table: sa.Table, row: dict[str, Any], *, durable: bool) -> bool:
+        """:meth:`add_new` as a transaction of its own."""
+        return self._retrying(
+            lambda: self.dialect.insert_and_commit(self.connection, table, row, durable=durable)
+        )
+
     def add_all_new(self, table: sa.Table, rows: list[dict[str, Any]]) -> None:
         self.connection.execute(self.dialect.insert_new(table), rows)
 
+    def wake(self) -> None:
+        """Replace a stale connection now, because what follows cannot be repeated."""
+        if not self._has_answered:
+            self._retrying(lambda: self.connection.execute(_PING).all())
+
+    def _alone(self, statement: Callable[[], T]) -> T:
+        """Outside a transaction, a statement sees all that has been committed."""
+
+        def afresh() -> T:
+            self.dialect.leave_snapshot(self.connection)
+            return statement()
+
+        return statement() if self.in_transaction else self._retrying(afresh)
+
+    def _retrying(self, statement: Callable[[], T]) -> T:
+        """The first statement may find that the pooled connection has gone stale."""
+        for _ in range(_TRIES - 1):
+            try:
+                result = statement()
+                break
+            except (sa.exc.DBAPIError, OSError) as error:
+                if self.in_transaction:
+                    raise
+                if self.dialect.lost_a_race(error):
+                    self.connection.rollback()
+                elif not self._has_answered and self.dialect.is_gone(error):
+                    self._reconnect()
+                else:
+                    raise
+        else:
+            result = statement()
+        self._has_answered = True
+        return result
+
+    def _reconnect(self) -> None:
+        self.connection.invalidate()
+        self.connection.rollback()
+        self.dialect.set_up(self.connection)
+
     @contextmanager
-    def transaction(self, *, durable: bool = True) -> Iterator[None]:
+    def transaction(self, *, durable: bool = True, for_users: bool = False) -> Iterator[None]:
         """Commit the block or none of it.
 
         A commit that is not ``durable`` survives our death, but perhaps not the database's. It
-        is for writes that a durable commit follows before anything is acknowledged.
+        is for writes that a durable commit follows before anything is acknowledged. Only a
+        transaction ``for_users`` needs the app's isolation level.
         """
-        connection = self.connection
-        connection.rollback()
-        self.in_transaction = True
+        self.wake()
+        self.reads_conflict = for_users and self.dialect.reads_conflict
         try:
-            with self.dialect.turn_to_write(connection):
-                root = self.dialect.begin(connection, durable=durable)
+            with self._begun(durable, for_users):
+                self.in_transaction = True
                 yield
-                root.commit()
+        finally:
+            self.in_transaction = self.reads_conflict = False
+            while self._held_for_transaction:
+                self._unlock(self._held_for_transaction.pop())
+            if not self.connection.invalidated:
+                self.dialect.end(self.connection)
+
+    @contextmanager
+    def _begun(self, durable: bool, for_users: bool) -> Iterator[None]:
+        self.connection.rollback()
+        try:
+            with self.dialect.turn_to_write(self.connection):
+                root = self.dialect.begin(self.connection, durable=durable, for_users=for_users)
+                try:
+                    yield
+                    root.commit()
+                except BaseException:
+                    self._roll_back()  # before the next writer's turn
+                    raise
         except BaseException:
             self._roll_back()
             raise
-        finally:
-            self.in_transaction = False
-            while self._held_for_transaction:
-                self._unlock(self._held_for_transaction.pop())
-            if not connection.invalidated:
-                self.dialect.end(connection)
 
     def _roll_back(self) -> None:
         try:
@@ -82,6 +144,35 @@ class Link:
         except Exception:
             with suppress(Exception):
                 self.connection.invalidate()
+
+    def remember_home(self) -> None:
+        """Users' code is about to run a statement that might change the schema or the role."""
+        if self.home is None:
+            self.home = self.dialect.scope(self.connection)
+
+    @contextmanager
+    def at_home(self) -> Iterator[None]:
+        """For our own statements between those of users' code, whose choices then return."""
+        connection, home = self.connection, self.home
+        options = connection.get_execution_options()
+        theirs = self.dialect.scope(connection) if home else home
+        if home and theirs != home:
+            self.dialect.enter(connection, home, lasting=False)
+        replace_options(connection, self.dialect.engine.get_execution_options())
+        try:
+            yield
+        finally:
+            replace_options(connection, options)
+            if theirs and theirs != home:
+                with suppress(sa.exc.DBAPIError):  # the block has failed, with a better error
+                    self.dialect.enter(connection, theirs, lasting=False)
+
+    def go_home(self) -> None:
+        """Users' code has finished. What it chose must reach neither us nor the pool."""
+        replace_options(self.connection, self.dialect.engine.get_execution_options())
+        if self.home and self.dialect.scope(self.connection) != self.home:
+            self.dialect.enter(self.connection, self.home, lasting=True)
+        self.home = None
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:
@@ -105,10 +196,46 @@ class Link:
             self._held_for_transaction.append(key)
 
     def _take(self, key: str) -> None:
-        if not self.dialect.try_lock(self.connection, key):
+        if not self._retrying(lambda: self.dialect.try_lock(self.connection, key)):
             raise InProgress("Someone else is working on this right now.")
         self._held.add(key)
 
     def _unlock(self, key: str) -> None:
         self._held.discard(key)
         self.dialect.unlock(self.connection, key)
+
+
+class AppsLink(Link):
+    """On the connection of the app's Session, where the app may have chosen a schema or a role.
+
+    ``inherits`` says that its open transaction carries on, because such choices would end with it.
+    """
+
+    def __init__(
+        self, connection: sa.Connection, dialect: Dialect, home: Scope | None, *, inherits: bool
+    ) -> None:
+        super().__init__(connection, dialect)
+        self.home, self.in_transaction, self._inherits = home, inherits, inherits
+        self._has_answered = True  # another connection would not have the app's choices
+
+    def go_home(self) -> None:
+        """The app's choices stay, as they would without us."""
+
+    @contextmanager
+    def _begun(self, durable: bool, for_users: bool) -> Iterator[None]:
+        if not self._inherits:
+            with super()._begun(durable, for_users):
+                yield
+            return
+        self.connection.exec_driver_sql("SAVEPOINT webhooks", execution_options=OWN)
+        try:
+            yield
+            self.connection.commit()
+        except BaseException:
+            try:
+                # What the app wrote beforehand is committed, whatever becomes of the block.
+                self.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT webhooks")
+                self.connection.commit()
+            except Exception:
+                self._roll_back()
+            raise

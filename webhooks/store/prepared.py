@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from .private import echoes, raise_wrapped
+
 
 class Executed(NamedTuple):
     rows: Sequence[Sequence[Any]]
@@ -55,8 +57,7 @@ def run(connection: sa.Connection, statement: sa.Executable, values: Mapping[str
         cursor.execute(compiled.sql, parameters)
         rows = cursor.fetchall() if compiled.outputs else ()
     except BaseException as error:
-        # Wraps the error, and empties the pool if the server has gone.
-        connection._handle_dbapi_exception(error, compiled.sql, None, None, None)
+        raise_wrapped(connection, error, compiled.sql)
     outputs = compiled.outputs
     return Executed(
         [[f(it) if f else it for f, it in zip(outputs, row, strict=True)] for row in rows],
@@ -70,6 +71,6 @@ def _is_watched(connection: sa.Connection) -> bool:
     return bool(
         events.before_cursor_execute
         or events.before_execute
-        or connection._echo
+        or echoes(connection)
         or connection.get_execution_options().get("schema_translate_map")
     )

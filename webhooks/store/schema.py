@@ -17,8 +17,14 @@ HEAD = "0001"
 _alembic_in_use = threading.Lock()
 
 
+def schema_of(bind: sa.Engine | sa.Connection) -> str | None:
+    """Where a ``schema_translate_map`` puts our tables. Reflection and Alembic must be told."""
+    schema: str | None = (bind.get_execution_options().get("schema_translate_map") or {}).get(None)
+    return schema
+
+
 def revision(connection: sa.Connection) -> str | None:
-    if not sa.inspect(connection).has_table(tables.version.name):
+    if not sa.inspect(connection).has_table(tables.version.name, schema_of(connection)):
         return None
     found: str | None = connection.scalar(sa.select(tables.version.c.version_num))
     return found
@@ -31,7 +37,7 @@ def is_current(found: str | None) -> bool:
 def upgrade(connection: sa.Connection) -> None:
     """The caller holds the schema lock, and commits."""
     if not is_current(revision(connection)):
-        _run_revisions({}, connection=connection)
+        _run_revisions({}, connection=connection, version_table_schema=schema_of(connection))
 
 
 def upgrade_script(url: sa.URL, start: str | None) -> str:

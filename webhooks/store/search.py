@@ -62,7 +62,7 @@ def find_after(
 def stored_types(database: Database, sources: Sequence[str], most: int) -> set[str] | None:
     """By hopping along the index, so it reads one entry for each. ``None`` if there are more."""
     found = {""}
-    with database.connect() as link:
+    with database.reading() as link:
         for source in sources:
             last = ""
             while following := link.read(_NEXT_TYPE, {"source": source, "after": last}):
@@ -118,7 +118,7 @@ def _paged(
     size: int,
 ) -> Iterator[tuple[Position, Any]]:
     while True:
-        with database.connect() as link:
+        with database.reading() as link:
             page = link.read(after_position(query, after, time, descending).limit(size))
         for row in page:
             after = Position(getattr(row, time.name), row.seq)

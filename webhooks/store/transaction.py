@@ -8,58 +8,78 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
-from ..errors import Unavailable
-from .dialects import describe, driver
+from .activity import activity_of, holds_writes
+from .dialects import Standing
+from .guard import Guard
 from .link import Link
-from .writes import holds_writes
-
-if TYPE_CHECKING:
-    from .database import Database
+from .private import replace_options
+from .sessions import Sessions
 
 _current: "ContextVar[Transaction | None]" = ContextVar("webhooks.transaction", default=None)
-current_transaction = _current.get
+
+
+def current_transaction() -> "Transaction | None":
+    found = _current.get()
+    # A thread or a task that copied the context may outlive the transaction.
+    return found if found and found.is_joined else None
 
 
 class Transaction:
-    def __init__(self, database: "Database", link: Link) -> None:
+    def __init__(self, sessions: Sessions, link: Link, bystander: Sessions | None) -> None:
+        """``bystander`` is the app's extension, if it is not what users' code is meant to use."""
         self.link = link
-        self.database = database
-        self.session = database.session()
+        self.sessions = sessions
+        self.session = sessions.get()
+        self.guard = Guard(sessions, link)
         #: As in a view. A handler's writes are kept whether it commits or not.
         self.keeps_only_commits = False
-        self._root = link.connection.get_transaction()
-        #: Why it must not commit, even if users' code has caught the error and returned.
-        self._doom: RuntimeError | None = None
-        self._callbacks: list[tuple[SessionTransaction, Callable[[], object]]] = []
+        self.is_joined = False
+        #: Each with the part of the transaction whose rollback cancels it.
+        self.callbacks: list[tuple[SessionTransaction, Callable[[], object]]] = []
         self._begun_for_callback: SessionTransaction | None = None
+        #: The savepoint whose release users' code takes for a commit.
+        self._stand_in: sa.NestedTransaction | None = None
+        self._bystander = None if _has_writes(bystander) else bystander
 
     def after_commit(self, function: Callable[[], object]) -> None:
         within = self.session.get_nested_transaction() or self.session.get_transaction()
         if within is None:
             within = self._begun_for_callback = self.session.begin()
-        self._callbacks.append((within, function))
+        self.callbacks.append((within, function))
+
+    def drop_callbacks(self, rolled_back: SessionTransaction) -> None:
+        self.callbacks = [each for each in self.callbacks if not _within(each[0], rolled_back)]
 
     def keep_session(self) -> None:
         """Write out all that the Session holds. Users' code has returned."""
         self._check_intact()
+        if self._bystander and _has_writes(self._bystander):
+            self._bystander.get().rollback()
+            raise self.guard.condemn(
+                "db.session was left with uncommitted writes, but it is not the session of the "
+                "database that holds the webhook tables. Pass that db to Webhooks() and leave "
+                "WEBHOOKS_DATABASE_URL unset, so that its writes happen exactly once."
+            )
         if self.session.in_transaction():
             # No one is left to roll back, so a Session with no savepoint yet needs none.
-            self.session.join_transaction_mode = "rollback_only"
+            self.session.join_transaction_mode, self._stand_in = "rollback_only", None
             self.session.commit()
+        self._hand_back()
 
     def keep_commits(self) -> bool:
         """Drop what users' code has not committed, and say whether there was any."""
         self._check_intact()
-        dropped, callbacks = holds_writes(self.session), list(self._callbacks)
+        dropped, callbacks = holds_writes(self.session), list(self.callbacks)
         spoilt = dropped or not self.session.is_active
         self.session.rollback()
         if not spoilt:  # a callback that follows the last commit goes only along with writes
-            self._callbacks = callbacks
+            self.callbacks = callbacks
+        self._hand_back()
         return dropped
 
     @contextmanager
@@ -86,9 +106,76 @@ class Transaction:
 
         # Closing keeps the work's writes, as returning from it does.
         commit, rollback = partial(restart_after, "commit"), partial(restart_after, "rollback")
-        with _shadowed(session, begin=begin, commit=commit, rollback=rollback, close=commit):
+        with _shadowed(
+            session, begin=begin, commit=commit, rollback=rollback, close=commit, reset=commit
+        ):
             yield
         current.commit()
+
+    def session_began(self, connection: sa.Connection) -> None:
+        if connection is self.link.connection:
+            self._stand_in = connection.get_nested_transaction()
+
+    def releasing(self, connection: sa.Connection, savepoint: str) -> None:
+        """What stands in for a commit must fail as one would, over a deferred constraint."""
+        if not self._stand_in or connection.get_nested_transaction() is not self._stand_in:
+            return
+        activity = activity_of(connection)
+        if activity.wrote or activity.opaque:
+            try:
+                self.link.dialect.check_deferred_constraints(connection)
+            except sa.exc.DBAPIError:
+                connection.dialect.do_rollback_to_savepoint(connection, savepoint)
+                raise
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """In the block, the Session works inside this transaction."""
+        session, connection = self.session, self.link.connection
+        usual_mode = session.join_transaction_mode
+        if session.in_transaction():
+            session.commit()
+        session.expire_all()
+        known = set(session.identity_map.values())
+        session.join_transaction_mode = "create_savepoint"
+        close, reset = partial(self._close, "close"), partial(self._close, "reset")
+        token, self.is_joined = _current.set(self), True
+        try:
+            with (
+                # `get_bind`, because Flask-SQLAlchemy's Session ignores `bind`.
+                _shadowed(
+                    session, get_bind=self._binder(), begin=self._begin, close=close, reset=reset
+                ),
+                # A second Session on this connection must not see our savepoint. It would add one
+                # of its own, and lose its writes when it is closed.
+                _shadowed(connection, in_nested_transaction=session.in_nested_transaction),
+            ):
+                yield
+        except BaseException:
+            _abandon(session, known)
+            raise
+        finally:
+            _current.reset(token)
+            self.is_joined = False
+            session.join_transaction_mode = usual_mode
+            if not self.sessions.get_usual:
+                session.close()
+
+    def _binder(self) -> Callable[..., sa.Engine | sa.Connection]:
+        usual_bind, connection = self.session.get_bind, self.link.connection
+        last = connection.engine
+
+        def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
+            nonlocal last
+            bind = usual_bind(*args, **kwargs)
+            if isinstance(bind, sa.Connection) or not self.sessions.is_ours(bind):
+                return bind
+            if bind is not last:  # such as a copy of the engine with a tenant's schema map
+                replace_options(connection, bind.get_execution_options())
+                last = bind
+            return connection
+
+        return get_bind
 
     def _begin(self, nested: bool = False) -> SessionTransaction:
         begun, session = self._begun_for_callback, self.session
@@ -96,74 +183,61 @@ class Transaction:
             return begun  # users' code has not begun one, so it may
         return type(session).begin(session, nested)
 
-    def _close(self) -> None:
-        session = self.session
+    def _close(self, method: str) -> None:
+        session, connection = self.session, self.link.connection
         if holds_writes(session):
             session.rollback()
             if not self.keeps_only_commits:
-                self._doom = RuntimeError(
+                self.guard.condemn(
                     "The session was closed with uncommitted writes, which would be lost. "
                     "Commit first, or leave it open."
                 )
-        type(session).close(session)
+        elif not self.keeps_only_commits and session.is_active:
+            # A query may have written through a function, which we cannot see. So keep it all.
+            self._stand_in = None
+            while (open_savepoint := connection.get_nested_transaction()) and (
+                self.guard.check() is Standing.OPEN
+            ):
+                open_savepoint.commit()
+        getattr(type(session), method)(session)
 
     def _check_intact(self) -> None:
-        if self._doom:
-            raise self._doom
-        if not (self._root and self._root.is_active):
-            raise RuntimeError(
-                "The transaction was ended through its raw connection. Call commit() and "
-                "rollback() on the session."
-            )
-        if self.database.shares_session and self.database.open_session() is not self.session:
+        self.guard.check()
+        if self.sessions.get_usual and self.sessions.usual() is not self.session:
             raise RuntimeError("The session was removed in the middle of its transaction.")
 
-    def _refuse_escape(self, what: str) -> None:
-        self._doom = RuntimeError(
-            f"{what} would escape the transaction that makes these writes happen exactly once. "
-            "Use hooks.session (under Flask-SQLAlchemy, db.session), or hooks.after_commit()."
-        )
-        raise self._doom
+    def _hand_back(self) -> None:
+        self.guard.check_can_commit()
+        self.link.go_home()
 
-    @contextmanager
-    def _joined(self) -> Iterator[None]:
-        session, connection = self.session, self.link.connection
-        usual_bind, usual_mode = session.get_bind, session.join_transaction_mode
 
-        def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
-            bind = usual_bind(*args, **kwargs)
-            return connection if bind is connection.engine else bind
+def _has_writes(sessions: Sessions | None) -> bool:
+    session = sessions.usual() if sessions else None
+    return session is not None and holds_writes(session)
 
-        if session.in_transaction():
-            session.commit()
-        session.expire_all()
-        known = set(session.identity_map.values())
-        session.join_transaction_mode = "create_savepoint"
-        token = _current.set(self)
-        try:
-            # `get_bind`, because Flask-SQLAlchemy's Session ignores `bind`.
-            with _shadowed(session, get_bind=get_bind, begin=self._begin, close=self._close):
-                yield
-        except BaseException:
-            with suppress(Exception):  # the real rollback follows
-                session.rollback()
-            # Rows that were "committed" to a savepoint are about to vanish.
-            for each in set(session.identity_map.values()) - known:
-                if each in session:
-                    session.expunge(each)
-            session.expire_all()
-            raise
-        finally:
-            _current.reset(token)
-            session.join_transaction_mode = usual_mode
-            if not self.database.shares_session:
-                session.close()
+
+def _abandon(session: Session, known: set[object]) -> None:
+    """Leave ``session`` fit for use. The real rollback follows."""
+    innermost = None
+    # When the transaction is lost, each rollback raises and ends only one level.
+    while (level := session.get_nested_transaction() or session.get_transaction()) not in (
+        None,
+        innermost,
+    ):
+        innermost = level
+        with suppress(Exception):
+            session.rollback()
+    # Rows that were "committed" to a savepoint are about to vanish.
+    for each in set(session.identity_map.values()) - known:
+        if each in session:
+            session.expunge(each)
+    session.expire_all()
 
 
 @contextmanager
-def _shadowed(session: Session, **methods: Callable[..., Any]) -> Iterator[None]:
-    """Replace methods on one Session, which the app's own code already holds."""
-    own = vars(session)
+def _shadowed(instance: object, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Replace methods on one object, which the app's own code already holds."""
+    own = vars(instance)
     outer = {name: own[name] for name in methods if name in own}
     own.update(methods)
     try:
@@ -172,69 +246,6 @@ def _shadowed(session: Session, **methods: Callable[..., Any]) -> Iterator[None]
         for name in methods:
             del own[name]
         own.update(outer)
-
-
-@contextmanager
-def users_transaction(database: "Database", link: Link) -> Iterator[Transaction]:
-    """One real commit for the block. It must end its use of the Session before it leaves."""
-    inside = False
-    try:
-        with link.transaction():
-            transaction = Transaction(database, link)
-            with transaction._joined():
-                inside = True
-                yield transaction
-                inside = False
-    except Exception as error:
-        # An outage is not the fault of the code that it interrupts.
-        outage = not inside and isinstance(error, sa.exc.OperationalError)
-        if outage or link.connection.invalidated:
-            raise Unavailable(f"the database is unavailable: {describe(error)}") from error
-        raise
-    link.afterwards.extend(function for _, function in transaction._callbacks)
-
-
-@sa.event.listens_for(Session, "after_begin")
-def _refuse_second_session(session: Session, begun: object, connection: sa.Connection) -> None:
-    ours = _current.get()
-    if ours and session is not ours.session and connection.engine is ours.database.engine:
-        ours._refuse_escape("A second Session")
-
-
-@sa.event.listens_for(Session, "before_attach")
-def _refuse_second_session_before_it_flushes(session: Session, instance: object) -> None:
-    ours = _current.get()
-    if ours and session is not ours.session:
-        with suppress(sa.exc.UnboundExecutionError):
-            if session.get_bind(type(instance)) is ours.database.engine:
-                ours._refuse_escape("A second Session")
-
-
-@sa.event.listens_for(sa.Engine, "handle_error")
-def _notice_lost_transaction(context: sa.engine.ExceptionContext) -> None:
-    """A deadlock on MySQL rolls back everything, and later statements begin anew in silence."""
-    ours, on_savepoint = _current.get(), ("ROLLBACK TO SAVEPOINT", "RELEASE SAVEPOINT")
-    is_ours = ours and context.connection is ours.link.connection
-    if ours and is_ours and (context.statement or "").startswith(on_savepoint):
-        ours._doom = ours._doom or RuntimeError(
-            "The database ended the transaction early, as it does after a deadlock or DDL."
-        )
-
-
-@sa.event.listens_for(sa.Engine, "commit")
-def _refuse_real_commit(connection: sa.Connection) -> None:
-    ours = _current.get()
-    if ours and connection.engine is ours.database.engine:
-        # SQLAlchemy will take the transaction for ended, and would pool it with its writes.
-        driver(connection).rollback()
-        ours._refuse_escape("A commit on a raw connection")
-
-
-@sa.event.listens_for(Session, "after_soft_rollback")
-def _drop_rolled_back_callbacks(session: Session, rolled_back: SessionTransaction) -> None:
-    ours = _current.get()
-    if ours and session is ours.session:
-        ours._callbacks = [each for each in ours._callbacks if not _within(each[0], rolled_back)]
 
 
 def _within(inner: SessionTransaction | None, outer: SessionTransaction) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import sqlalchemy as sa
 
 from ...errors import ConfigurationError
-from .base import Dialect, describe, driver
+from .base import OWN, Dialect, Scope, Standing, describe, driver
 from .mysql import MySQL
 from .postgresql import PostgreSQL
 from .sqlite import SQLite, sqlite_engine
 
-__all__ = ["Dialect", "describe", "dialect_of", "driver", "own_engine"]
+__all__ = ["OWN", "Dialect", "Scope", "Standing", "describe", "dialect_of", "driver", "own_engine"]
 
 
 def dialect_of(engine: sa.Engine) -> Dialect:

@@ -1,19 +1,46 @@
 """What each database must provide."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any
 
 import sqlalchemy as sa
 
 from ...events import digest
 from .. import prepared
+from ..private import raise_wrapped
 
 SCHEMA_LOCK = digest("schema")
+#: The execution options that mark SQL text as ours, which is known to leave the scope alone.
+OWN = {"webhooks_own": True}
+
+#: A connection's schema and role, which decide whether our tables can be found.
+Scope = tuple[str | None, ...]
+
+
+class Standing(Enum):
+    """What the database says of a connection's transaction."""
+
+    OPEN = auto()
+    #: A statement has failed, and only a rollback will be accepted.
+    ABORTED = auto()
+    ENDED = auto()
 
 
 def driver(connection: sa.Connection) -> Any:
     return connection.connection.dbapi_connection
+
+
+def run_unobserved(connection: sa.Connection, sql: str) -> tuple[Any, ...]:
+    """On the driver's connection, so that it begins no transaction in SQLAlchemy's eyes."""
+    try:
+        with closing(driver(connection).cursor()) as cursor:
+            cursor.execute(sql)
+            return tuple(cursor.fetchone()) if cursor.description else ()
+    except connection.dialect.loaded_dbapi.Error as error:
+        raise_wrapped(connection, error, sql)
 
 
 def describe(error: BaseException) -> str:
@@ -25,19 +52,94 @@ def describe(error: BaseException) -> str:
 class Dialect(ABC):
     #: Whether locks end with the transaction that took them, and need one to be taken.
     locks_end_with_commit = False
+    #: Whether users' transactions fail when another writes near what they have read.
+    reads_conflict = False
 
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
 
-    def connect(self) -> AbstractContextManager[sa.Connection]:
-        return self.engine.connect()
+    @contextmanager
+    def connect(self) -> Iterator[sa.Connection]:
+        with self.engine.connect() as connection, self.using(connection):
+            yield connection
+
+    @contextmanager
+    def connect_beside_pool(self) -> Iterator[sa.Connection]:
+        """For a thread that holds a pooled connection, and could wait for ever for a second."""
+        pool = self.engine.pool.recreate()
+        try:
+            with sa.Connection(self.engine, pool.connect()) as connection, self.using(connection):
+                yield connection
+        finally:
+            pool.dispose()
+
+    @contextmanager
+    def using(self, connection: sa.Connection, *, keep_transaction: bool = False) -> Iterator[None]:
+        """In the block the driver is in the mode that we need. The app's mode then returns."""
+        self.set_up(connection, keep_transaction=keep_transaction)
+        try:
+            yield
+        finally:
+            if not connection.invalidated:
+                self.restore(connection)
+
+    def set_up(self, connection: sa.Connection, *, keep_transaction: bool = False) -> None:
+        return None
+
+    def restore(self, connection: sa.Connection) -> None:
+        return None
+
+    def study(self, connection: sa.Connection) -> None:
+        """Learn how the app has set up its database. Called whenever the schema is checked."""
+        return None
+
+    def leave_snapshot(self, connection: sa.Connection) -> None:
+        """Make the next read see all that has been committed, and lock nothing."""
+        connection.rollback()
+
+    def is_gone(self, error: Exception) -> bool:
+        """Whether ``error`` says that the server has closed the connection."""
+        return isinstance(error, ConnectionError) or getattr(error, "connection_invalidated", False)
+
+    def lost_a_race(self, error: BaseException) -> bool:
+        """Whether ``error`` is a deadlock or a serialization failure, which a retry may avoid."""
+        return False
+
+    @abstractmethod
+    def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
+        """It costs a round trip only when ``in_doubt``, and only if the driver cannot tell."""
+
+    def reports_standing(self, connection: sa.Connection) -> bool:
+        """Whether the driver knows the standing after a statement that succeeded."""
+        return True
+
+    def settings_end_with_commit(self, connection: sa.Connection) -> bool:
+        """Whether a commit would undo what has been set on ``connection``."""
+        return False
+
+    def blocks_other_writers(self, connection: sa.Connection) -> bool:
+        """Whether no other connection can write until this one's transaction ends."""
+        return False
+
+    def scope(self, connection: sa.Connection) -> Scope:
+        return ()
+
+    def enter(self, connection: sa.Connection, scope: Scope, *, lasting: bool) -> None:
+        """Unless it is ``lasting``, the change may end with the transaction."""
+        return None
+
+    def check_deferred_constraints(self, connection: sa.Connection) -> None:
+        """Raise what a commit would raise now."""
+        return None
 
     def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
         """Held around each transaction."""
         return nullcontext()
 
     @abstractmethod
-    def begin(self, connection: sa.Connection, *, durable: bool) -> sa.RootTransaction:
+    def begin(
+        self, connection: sa.Connection, *, durable: bool, for_users: bool
+    ) -> sa.RootTransaction:
         """Start a transaction. One that is not ``durable`` may commit without a disk flush."""
 
     def end(self, connection: sa.Connection) -> None:
@@ -66,6 +168,21 @@ class Dialect(ABC):
         added = self.insert_one(connection, table, row)
         connection.commit()
         return added
+
+    def update_without_reading(
+        self,
+        connection: sa.Connection,
+        key: sa.Column[Any],
+        row: Mapping[str, Any],
+        changes: Mapping[str, Any],
+        where: sa.ColumnElement[bool] | None = None,
+    ) -> Any:
+        """Where ``reads_conflict``: lock and change the row that has ``row``'s ``key``.
+
+        Returns it as it then is, or ``None`` if ``where`` is false. If there is none, ``row`` is
+        inserted.
+        """
+        raise NotImplementedError
 
     def lock_schema(self, connection: sa.Connection) -> AbstractContextManager[None]:
         """Inside a transaction: wait until no one else is migrating."""

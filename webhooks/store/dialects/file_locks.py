@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from ...errors import Unavailable
+
 _TURN = "0"
 _TURN_WAIT = 0.25
 _TURN_POLL = 0.0001
@@ -65,19 +67,22 @@ class FileLocks:
                 _set(self._descriptor, offset, False)
 
     @contextmanager
-    def writers_turn(self) -> Iterator[None]:
+    def writers_turn(self, patience: float) -> Iterator[None]:
         """Queue for SQLite's one write lock, whose own waiters sleep on while it lies free.
 
-        This is only for speed. After a short wait we go ahead, and SQLite's timeout rules.
+        Within a process we wait here, for up to ``patience`` seconds: under gevent, waiting inside
+        SQLite would also stop the lock's holder. Between processes the queue is only for speed, so
+        after a short wait we go ahead and SQLite's timeout rules.
         """
-        deadline = time.monotonic() + _TURN_WAIT
+        if not self._writers.acquire(timeout=max(patience, _TURN_WAIT)):
+            raise Unavailable("database is locked")
         with ExitStack() as held:
-            if self._writers.acquire(timeout=_TURN_WAIT):
-                held.callback(self._writers.release)
-                while not (ours := self.acquire(_TURN)) and time.monotonic() < deadline:
-                    time.sleep(_TURN_POLL)
-                if ours:
-                    held.callback(self.release, _TURN)
+            held.callback(self._writers.release)
+            deadline = time.monotonic() + _TURN_WAIT
+            while not (ours := self.acquire(_TURN)) and time.monotonic() < deadline:
+                time.sleep(_TURN_POLL)
+            if ours:
+                held.callback(self.release, _TURN)
             yield
 
     def _forget(self) -> None:

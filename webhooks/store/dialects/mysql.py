@@ -1,7 +1,8 @@
 """MySQL and MariaDB."""
 
+import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -9,32 +10,102 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from ...errors import Unavailable
-from .base import SCHEMA_LOCK, Dialect
+from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobserved
 
 _SCHEMA_WAIT = 60
+_WAS_AUTOCOMMIT = "webhooks.was_autocommit"
+_IN_TRANSACTION = 1
+_DUPLICATE_ENTRY = 1062
+_TRANSACTION_IN_PROGRESS = 1568
+_RACES = (1020, 1213)  # a row changed since the snapshot; a deadlock
 
 
 class MySQL(Dialect):
-    # Lock names are server-wide, so each holds the database's.
-    _NAME = "CONCAT('webhooks:', SHA1(CONCAT(DATABASE(), :key)))"
-    _LOCK = sa.text(f"SELECT GET_LOCK({_NAME}, :wait)")
-    _UNLOCK = sa.text(f"DO RELEASE_LOCK({_NAME})")
-    _DUPLICATE_ENTRY = 1062
+    _LOCK = sa.text("SELECT GET_LOCK(:name, :wait)").execution_options(**OWN)
+    _UNLOCK = sa.text("DO RELEASE_LOCK(:name)").execution_options(**OWN)
+    _is_serializable = False
 
-    def begin(self, connection: sa.Connection, *, durable: bool) -> sa.RootTransaction:
+    def study(self, connection: sa.Connection) -> None:
+        self._is_serializable = connection.get_isolation_level() == "SERIALIZABLE"
+
+    def leave_snapshot(self, connection: sa.Connection) -> None:
+        connection.rollback()
+        self._relax(connection)
+
+    def _relax(self, connection: sa.Connection) -> None:
+        """Under SERIALIZABLE each read locks a gap, and two that then insert there deadlock."""
+        if self._is_serializable:
+            run_unobserved(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+
+    def lost_a_race(self, error: BaseException) -> bool:
+        return _code(error) in _RACES
+
+    def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
+        if not in_doubt:
+            status = getattr(driver(connection), "server_status", _IN_TRANSACTION)
+            return Standing.OPEN if status & _IN_TRANSACTION else Standing.ENDED
+        # An error does not say whether it ended the transaction. This is refused inside one.
+        try:
+            with closing(driver(connection).cursor()) as cursor:
+                cursor.execute("SET TRANSACTION READ WRITE")
+        except connection.dialect.loaded_dbapi.Error as error:
+            if _code(error) == _TRANSACTION_IN_PROGRESS:
+                return Standing.OPEN
+        return Standing.ENDED
+
+    def reports_standing(self, connection: sa.Connection) -> bool:
+        return hasattr(driver(connection), "server_status")
+
+    def scope(self, connection: sa.Connection) -> Scope:
+        has_roles = (connection.dialect.server_version_info or ()) >= (8,)
+        role = "CURRENT_ROLE()" if has_roles else "NULL"
+        return run_unobserved(connection, f"SELECT DATABASE(), {role}")
+
+    def enter(self, connection: sa.Connection, scope: Scope, *, lasting: bool) -> None:
+        (database, role), quote = scope, connection.dialect.identifier_preparer.quote_identifier
+        if role != self.scope(connection)[1]:
+            # MySQL gives its roles quoted, and MariaDB does not.
+            is_bare = role and getattr(connection.dialect, "is_mariadb", False)
+            quoted = quote(str(role)) if is_bare else role
+            run_unobserved(connection, f"SET ROLE {quoted or 'NONE'}")
+        if database:
+            run_unobserved(connection, f"USE {quote(database)}")
+
+    def begin(
+        self, connection: sa.Connection, *, durable: bool, for_users: bool
+    ) -> sa.RootTransaction:
+        raw = driver(connection)
+        if for_users and hasattr(raw, "get_autocommit") and raw.get_autocommit():
+            # Or once a deadlock has ended the transaction, each statement would commit by itself.
+            connection.info[_WAS_AUTOCOMMIT] = True
+            run_unobserved(connection, "SET autocommit = 0")
+        if not for_users:
+            self._relax(connection)
         root = connection.begin()
-        connection.exec_driver_sql("BEGIN")  # in case the engine is in autocommit mode
+        connection.exec_driver_sql("BEGIN")
         return root
 
+    def end(self, connection: sa.Connection) -> None:
+        if connection.info.pop(_WAS_AUTOCOMMIT, False):
+            try:
+                run_unobserved(connection, "SET autocommit = 1")
+            except sa.exc.DBAPIError:
+                connection.invalidate()
+
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
-        return bool(connection.scalar(self._LOCK, {"key": key, "wait": 0}))
+        return bool(connection.scalar(self._LOCK, {"name": self._name(key), "wait": 0}))
 
     def unlock(self, connection: sa.Connection, key: str) -> None:
         if not connection.invalidated:
             try:
-                connection.execute(self._UNLOCK, {"key": key})
+                connection.execute(self._UNLOCK, {"name": self._name(key)})
             except sa.exc.DBAPIError:
                 connection.invalidate()  # closing frees it; the pool would keep it held
+
+    def _name(self, key: str) -> str:
+        """Lock names are server-wide, so each holds the database's. Every release must agree."""
+        named = f"{self.engine.dialect.default_schema_name or ''}{key}".encode()
+        return f"webhooks:{hashlib.sha1(named, usedforsecurity=False).hexdigest()}"
 
     @staticmethod
     @cache
@@ -48,17 +119,23 @@ class MySQL(Dialect):
         try:
             connection.execute(sa.insert(table), row)
         except sa.exc.IntegrityError as error:
-            if f"{self._DUPLICATE_ENTRY}" not in str(error.orig):
+            if _code(error) != _DUPLICATE_ENTRY:
                 raise
             return False
         return True
 
     @contextmanager
     def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
-        if not connection.scalar(self._LOCK, {"key": SCHEMA_LOCK, "wait": _SCHEMA_WAIT}):
+        waiting = {"name": self._name(SCHEMA_LOCK), "wait": _SCHEMA_WAIT}
+        if not connection.scalar(self._LOCK, waiting):
             raise Unavailable("another process is still migrating the webhook tables")
         try:
             yield
             connection.exec_driver_sql("COMMIT")
         finally:
             self.unlock(connection, SCHEMA_LOCK)
+
+
+def _code(error: BaseException) -> object:
+    cause: Any = getattr(error, "orig", error)
+    return getattr(cause, "errno", None) or (cause.args[0] if cause.args else None)

@@ -1,6 +1,6 @@
 """PostgreSQL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -9,31 +9,88 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from .. import prepared
-from .base import SCHEMA_LOCK, Dialect, driver
+from ..private import pg8000_status
+from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobserved
+
+_USUAL_MODE = "webhooks.autocommit"
+_RACES = ("40001", "40P01")
+_SHUTDOWN = "57P"
+# By libpq's numbers and by the protocol's letters.
+_STANDINGS = {0: Standing.ENDED, b"I": Standing.ENDED, 3: Standing.ABORTED, b"E": Standing.ABORTED}
 
 
 class PostgreSQL(Dialect):
     """Uses nothing that outlives a transaction, so PgBouncer's transaction mode works."""
 
     locks_end_with_commit = True
-    _TRY_LOCK = sa.text("SELECT pg_try_advisory_xact_lock(:number)")
+    _TRY_LOCK = sa.text("SELECT pg_try_advisory_xact_lock(:number)").execution_options(**OWN)
     _LOCK = sa.text("SELECT pg_advisory_xact_lock(:number)")
+    _ENTER = sa.text(
+        "SELECT set_config('role', :role, :local), set_config('search_path', :path, :local)"
+    ).execution_options(**OWN)
+    _is_strict = False
 
-    @contextmanager
-    def connect(self) -> Iterator[sa.Connection]:
-        # Between transactions, autocommit spares a lone statement its BEGIN and its ROLLBACK.
-        with self.engine.connect() as connection:
-            driver(connection).commit()  # whatever the app's pool listeners have SET
-            was = driver(connection).autocommit
-            driver(connection).autocommit = True
-            try:
-                yield connection
-            finally:
-                if not connection.invalidated:
-                    driver(connection).autocommit = was
+    def set_up(self, connection: sa.Connection, *, keep_transaction: bool = False) -> None:
+        raw = driver(connection)
+        connection.info[_USUAL_MODE] = raw.autocommit
+        if not keep_transaction:
+            if self.standing(connection, in_doubt=False) is not Standing.ENDED:
+                raw.commit()  # whatever the app's pool listeners have SET
+            # Between transactions, autocommit spares a lone statement its BEGIN and its ROLLBACK.
+            raw.autocommit = True
 
-    def begin(self, connection: sa.Connection, *, durable: bool) -> sa.RootTransaction:
+    def restore(self, connection: sa.Connection) -> None:
+        raw = driver(connection)
+        if raw.autocommit != (usual := connection.info.pop(_USUAL_MODE, raw.autocommit)):
+            raw.autocommit = usual
+
+    def study(self, connection: sa.Connection) -> None:
+        connection.rollback()
+        self.begin(connection, durable=True, for_users=True)
+        level = connection.exec_driver_sql("SHOW transaction_isolation").scalar_one()
+        connection.rollback()
+        self.end(connection)
+        self._is_strict, self.reads_conflict = level != "read committed", level == "serializable"
+
+    def is_gone(self, error: Exception) -> bool:
+        return super().is_gone(error) or _sqlstate(error).startswith(_SHUTDOWN)
+
+    def lost_a_race(self, error: BaseException) -> bool:
+        return _sqlstate(error) in _RACES
+
+    def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
+        raw = driver(connection)
+        info = getattr(raw, "info", None)
+        status = info.transaction_status if info else pg8000_status(raw)
+        return _STANDINGS.get(status, Standing.OPEN)
+
+    def settings_end_with_commit(self, connection: sa.Connection) -> bool:
+        return self.standing(connection, in_doubt=False) is Standing.OPEN
+
+    def scope(self, connection: sa.Connection) -> Scope:
+        sql = "SELECT current_setting('search_path'), current_setting('role')"
+        return run_unobserved(connection, sql)
+
+    def enter(self, connection: sa.Connection, scope: Scope, *, lasting: bool) -> None:
+        if lasting:  # deferred triggers belong in the scope that is being left
+            connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE", execution_options=OWN)
+        local = not (lasting or driver(connection).autocommit)
+        connection.execute(self._ENTER, {"path": scope[0], "role": scope[1], "local": local})
+
+    def check_deferred_constraints(self, connection: sa.Connection) -> None:
+        # The rollback makes the constraints deferred again.
+        connection.exec_driver_sql(
+            "SAVEPOINT webhooks_check; SET CONSTRAINTS ALL IMMEDIATE; "
+            "ROLLBACK TO SAVEPOINT webhooks_check",
+            execution_options={**OWN, "no_parameters": True},
+        )
+
+    def begin(
+        self, connection: sa.Connection, *, durable: bool, for_users: bool
+    ) -> sa.RootTransaction:
         driver(connection).autocommit = False  # first: the app's `begin` listeners may SET LOCAL
+        if self._is_strict and not for_users:
+            run_unobserved(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         root = connection.begin()
         if not durable:
             connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
@@ -63,9 +120,32 @@ class PostgreSQL(Dialect):
         statement = self.insert_new(table) if durable else self._insert_without_flush(table)
         return prepared.run(connection, statement, row).rowcount == 1
 
+    def update_without_reading(
+        self,
+        connection: sa.Connection,
+        key: sa.Column[Any],
+        row: Mapping[str, Any],
+        changes: Mapping[str, Any],
+        where: sa.ColumnElement[bool] | None = None,
+    ) -> Any:
+        # An UPDATE or a SELECT counts as having read a whole page of the index, or all of a small
+        # table, so unrelated events would fail each other. ON CONFLICT counts as no read.
+        upsert = postgresql.insert(key.table).values(row)
+        upsert = upsert.on_conflict_do_update(index_elements=[key], set_=changes, where=where)
+        wanted = (column for column in key.table.c if column.name != "content")
+        return connection.execute(upsert.returning(*wanted)).first()
+
     @contextmanager
     def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
         # A stricter level would hide the tables that the lock's last holder made.
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.execute(self._LOCK, {"number": int(SCHEMA_LOCK[-15:], 16)})
         yield
+
+
+def _sqlstate(error: BaseException) -> str:
+    """Where psycopg, psycopg2 and pg8000 each keep it."""
+    cause: Any = getattr(error, "orig", error)
+    fields = cause.args[0] if cause.args and isinstance(cause.args[0], dict) else {}
+    code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or fields.get("C")
+    return code or ""

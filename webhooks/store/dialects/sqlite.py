@@ -11,29 +11,76 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from .base import Dialect, driver
+from .base import OWN, Dialect, Standing, driver
 from .file_locks import FileLocks, locks_beside
 
 _SYNCHRONOUS_NORMAL = 1
+_USUAL_MODE = "webhooks.autocommit"
+_BUSY_TIMEOUT = "webhooks.busy_timeout"
+# The value of `autocommit` (Python 3.12 and later) under which commit() and BEGIN both work.
+_LEGACY_MODE = -1
+_DEFERRING_TABLES = """
+    SELECT name FROM sqlite_master, pragma_foreign_keys
+    WHERE type = 'table' AND foreign_keys AND sql LIKE '%INITIALLY%DEFERRED%'
+"""
 
 
 class SQLite(Dialect):
     def __init__(self, engine: sa.Engine) -> None:
         super().__init__(engine)
         # These pools hand every caller the same connection.
-        shared = isinstance(engine.pool, sa.StaticPool | sa.SingletonThreadPool)
-        self._one_at_a_time = threading.RLock() if shared else nullcontext()
+        self._is_shared = isinstance(engine.pool, sa.StaticPool | sa.SingletonThreadPool)
+        self._one_at_a_time = threading.RLock() if self._is_shared else nullcontext()
         self._locks: FileLocks | None = None
+        self._old_violations: set[tuple[Any, ...]] = set()
 
     def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
-        return self._locks_of(connection).writers_turn()
+        if _BUSY_TIMEOUT not in connection.info:
+            milliseconds = driver(connection).execute("PRAGMA busy_timeout").fetchall()[0][0]
+            connection.info[_BUSY_TIMEOUT] = milliseconds / 1000
+        return self._locks_of(connection).writers_turn(connection.info[_BUSY_TIMEOUT])
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        with self._one_at_a_time, self.engine.connect() as connection:
+        with self._one_at_a_time, super().connect() as connection:
             yield connection
 
-    def begin(self, connection: sa.Connection, *, durable: bool) -> sa.RootTransaction:
+    def connect_beside_pool(self) -> AbstractContextManager[sa.Connection]:  # type: ignore[override]
+        return self.connect() if self._is_shared else super().connect_beside_pool()
+
+    @contextmanager
+    def using(self, connection: sa.Connection, *, keep_transaction: bool = False) -> Iterator[None]:
+        with self._one_at_a_time, super().using(connection):
+            yield
+
+    def set_up(self, connection: sa.Connection, *, keep_transaction: bool = False) -> None:
+        raw = driver(connection)
+        if getattr(raw, "autocommit", _LEGACY_MODE) != _LEGACY_MODE:
+            connection.info[_USUAL_MODE], raw.autocommit = raw.autocommit, _LEGACY_MODE
+            raw.commit()  # with autocommit=False a transaction is always open
+
+    def restore(self, connection: sa.Connection) -> None:
+        if (usual := connection.info.pop(_USUAL_MODE, None)) is not None:
+            driver(connection).rollback()  # changing the mode would commit
+            driver(connection).autocommit = usual
+
+    def study(self, connection: sa.Connection) -> None:
+        self._old_violations = _violations(connection)
+
+    def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
+        return Standing.OPEN if driver(connection).in_transaction else Standing.ENDED
+
+    def blocks_other_writers(self, connection: sa.Connection) -> bool:
+        return bool(driver(connection).in_transaction)
+
+    def check_deferred_constraints(self, connection: sa.Connection) -> None:
+        if _violations(connection) - self._old_violations:
+            cause = sqlite3.IntegrityError("FOREIGN KEY constraint failed")
+            raise sa.exc.IntegrityError(None, None, cause)
+
+    def begin(
+        self, connection: sa.Connection, *, durable: bool, for_users: bool
+    ) -> sa.RootTransaction:
         root = connection.get_transaction() or connection.begin()
         self._prepare_to_write(connection, durable)
         # A deferred transaction that reads and then writes fails at once if another has written.
@@ -95,6 +142,12 @@ class SQLite(Dialect):
     @cache
     def insert_new(table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
+
+
+def _violations(connection: sa.Connection) -> set[tuple[Any, ...]]:
+    """Rows whose foreign keys lead nowhere. It reads the tables that defer theirs, if any do."""
+    sql = f"SELECT found.* FROM ({_DEFERRING_TABLES}), pragma_foreign_key_check(name) AS found"
+    return set(map(tuple, connection.exec_driver_sql(sql, execution_options=OWN)))
 
 
 def sqlite_engine(url: sa.URL) -> sa.Engine:

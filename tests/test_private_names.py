@@ -1,0 +1,56 @@
+"""Each private name of SQLAlchemy and pg8000 that we use still does what we need."""
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from webhooks.store import private
+
+
+@pytest.fixture
+def engine():
+    engine = sa.create_engine("sqlite://")
+    yield engine
+    engine.dispose()
+
+
+def test_a_copy_leads_back_to_its_engine(engine):
+    assert private.original_engine(engine.execution_options(a=1).execution_options(b=2)) is engine
+
+
+def test_a_connection_can_be_taken_from_its_session(engine):
+    session = Session(engine)
+    assert private.connections_of(session) == set()
+    with session.connection() as connection:
+        assert private.connections_of(session) == {connection}
+        private.take_from(session, connection)
+        session.commit()
+        assert connection.in_transaction()
+
+
+def test_options_can_be_taken_away(engine):
+    with engine.connect().execution_options(a=1) as connection:
+        private.replace_options(connection, engine.get_execution_options())
+        assert connection.get_execution_options() == {}
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_echo_is_seen(engine, echo):
+    engine.echo = echo
+    with engine.connect() as connection:
+        assert private.echoes(connection) is echo
+
+
+def test_a_drivers_error_is_wrapped(engine):
+    error = engine.dialect.loaded_dbapi.IntegrityError("taken")
+    with engine.connect() as connection, pytest.raises(sa.exc.IntegrityError, match="taken"):
+        private.raise_wrapped(connection, error, "INSERT")
+
+
+@pytest.mark.parametrize("kind", ["pg8000"])
+def test_pg8000_tells_whether_a_transaction_is_open(shop):
+    with shop.outside.connect() as connection:
+        raw = connection.connection.dbapi_connection
+        assert private.pg8000_status(raw) == b"I"
+        connection.execute(sa.select(1))
+        assert private.pg8000_status(raw) == b"T"

@@ -1,0 +1,109 @@
+"""Refusing what would let users' code write outside its transaction, or outlive it."""
+
+from typing import Any, NoReturn
+
+import sqlalchemy as sa
+
+from .activity import ends_a_savepoint, is_opaque, rolls_back
+from .dialects import Standing, describe, driver
+from .link import Link
+from .sessions import Sessions
+
+_SECOND = "A second Session or connection"
+
+
+class Guard:
+    """Once it has refused something it refuses everything, even if the error was caught."""
+
+    def __init__(self, sessions: Sessions, link: Link) -> None:
+        self._sessions, self._link, self._connection = sessions, link, link.connection
+        self._root = link.connection.get_transaction()
+        self._refusal: RuntimeError | None = None
+        self._last_error: BaseException | None = None
+        #: Drivers for PostgreSQL send BEGIN only with the first statement.
+        self._has_begun = False
+        #: Whether something has happened after which the driver's own word may be out of date.
+        self._in_doubt = False
+        self._readers: set[sa.Connection] = set()
+
+    def condemn(self, reason: str, cause: BaseException | None = None) -> RuntimeError:
+        """From now on the transaction cannot commit. The first reason stands."""
+        if self._refusal is None:
+            self._refusal = RuntimeError(reason)
+            self._refusal.__cause__ = cause
+        return self._refusal
+
+    def check(self) -> Standing:
+        """Raise unless the transaction that we began is still there."""
+        if self._refusal:
+            raise self._refusal
+        if not (self._root and self._root.is_active):
+            raise self.condemn(
+                "The transaction was ended through its raw connection. Call commit() and "
+                "rollback() on the session."
+            )
+        if self._connection.invalidated:
+            raise self._lost()
+        standing = self._link.dialect.standing(self._connection, in_doubt=self._in_doubt)
+        if standing is Standing.ENDED and self._has_begun:
+            raise self._lost()
+        self._has_begun |= standing is not Standing.ENDED
+        self._in_doubt = False
+        return standing
+
+    def check_can_commit(self) -> None:
+        if self.check() is Standing.ABORTED:
+            raise self._lost()
+
+    def before_statement(self, connection: sa.Connection, sql: str, context: Any) -> None:
+        if connection is self._connection:
+            if not rolls_back(context):
+                self.check()
+            if is_opaque(sql, context):
+                self._link.remember_home()
+                self._in_doubt = not self._link.dialect.reports_standing(connection)
+        elif self._sessions.is_ours(connection):
+            if context.is_crud:
+                self._refuse_escape(_SECOND)
+            self._readers.add(connection)
+
+    def statement_failed(self, failure: sa.engine.ExceptionContext) -> None:
+        if failure.connection is not self._connection or not failure.sqlalchemy_exception:
+            return
+        self._in_doubt = True
+        if ends_a_savepoint(failure.execution_context):
+            self._last_error = self._last_error or failure.sqlalchemy_exception
+            self._lost()
+        else:
+            self._last_error = failure.sqlalchemy_exception
+
+    def connected(self, connection: sa.Connection) -> None:
+        """A second connection may read. One that begins a transaction first means to write."""
+
+        def refuse_if_begun(*_: object) -> None:
+            if connection.in_transaction() and connection not in self._readers:
+                self._refuse_escape(_SECOND)
+
+        if self._sessions.is_ours(connection):
+            sa.event.listen(connection, "before_execute", refuse_if_begun, once=True)
+
+    def refuse_other_session(self, bind: sa.Engine | sa.Connection) -> None:
+        if bind is not self._connection and self._sessions.is_ours(bind):
+            self._refuse_escape(_SECOND)
+
+    def refuse_commit(self, connection: sa.Connection) -> None:
+        if self._sessions.is_ours(connection):
+            # SQLAlchemy will take the transaction for ended, and would pool it with its writes.
+            driver(connection).rollback()
+            self._refuse_escape("A commit on a raw connection")
+
+    def _refuse_escape(self, what: str) -> NoReturn:
+        raise self.condemn(
+            f"{what} would escape the transaction that makes these writes happen exactly once. "
+            "Use hooks.session (under Flask-SQLAlchemy, db.session), or hooks.after_commit()."
+        )
+
+    def _lost(self) -> RuntimeError:
+        error = self._last_error
+        cause = f"after: {describe(error)}" if error else "as it does for COMMIT, ROLLBACK or DDL"
+        return self.condemn(f"The database ended the transaction early, {cause}", error)

@@ -1,0 +1,114 @@
+"""Listening to the engine and the Sessions that we were given, and to no others."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, SessionTransaction
+
+from . import activity
+from .private import original_engine
+from .sessions import Sessions
+from .transaction import current_transaction
+
+_watched: WeakSet[object] = WeakSet()
+_adding = threading.Lock()
+
+
+def watch(sessions: Sessions) -> None:
+    """Safe to repeat."""
+    _watch_engine(sessions.engine)
+    _listen(sessions.factory, _ON_SESSIONS)
+
+
+def watch_session(sessions: Sessions, session: Session) -> None:
+    """For one that the app has put in place of those that its factory makes."""
+    if not isinstance(session, sessions.factory.class_):
+        _listen(session, _ON_SESSIONS)
+
+
+def _watch_engine(engine: sa.Engine) -> None:
+    _listen(original_engine(engine), _ON_ENGINES)
+
+
+def _listen(target: object, listeners: Mapping[str, Callable[..., None]]) -> None:
+    if target in _watched:
+        return
+    with _adding:
+        if target not in _watched:
+            for name, listener in listeners.items():
+                sa.event.listen(target, name, listener)
+            _watched.add(target)
+
+
+def _session_began(session: Session, begun: SessionTransaction, connection: sa.Connection) -> None:
+    if begun.parent is not None:
+        return
+    _watch_engine(connection.engine)  # a Session may also use other binds
+    activity.start(connection)
+    if ours := current_transaction():
+        if session is ours.session:
+            ours.session_began(connection)
+        else:
+            ours.guard.refuse_other_session(connection)
+
+
+def _attaching(session: Session, instance: object) -> None:
+    """A second Session that never flushes would otherwise lose its writes in silence."""
+    ours = current_transaction()
+    if ours and session is not ours.session:
+        with suppress(sa.exc.UnboundExecutionError):
+            ours.guard.refuse_other_session(session.get_bind(type(instance)))
+
+
+def _session_rolled_back(session: Session, rolled_back: SessionTransaction) -> None:
+    ours = current_transaction()
+    if ours and session is ours.session:
+        ours.drop_callbacks(rolled_back)
+
+
+def _connected(connection: sa.Connection) -> None:
+    if ours := current_transaction():
+        ours.guard.connected(connection)
+
+
+def _executing(cursor: object, sql: str, *values_and_context: Any) -> None:
+    if ours := current_transaction():
+        context = values_and_context[-1]
+        ours.guard.before_statement(context.root_connection, sql, context)
+
+
+def _failed(context: sa.engine.ExceptionContext) -> None:
+    if ours := current_transaction():
+        ours.guard.statement_failed(context)
+
+
+def _committing(connection: sa.Connection) -> None:
+    if ours := current_transaction():
+        ours.guard.refuse_commit(connection)
+
+
+def _releasing(connection: sa.Connection, savepoint: str, context: object) -> None:
+    if ours := current_transaction():
+        ours.releasing(connection, savepoint)
+
+
+_ON_SESSIONS: dict[str, Callable[..., None]] = {
+    "after_begin": _session_began,
+    "before_attach": _attaching,
+    "after_soft_rollback": _session_rolled_back,
+}
+# Not `before_cursor_execute`: a listener there takes our own statements off their quick path.
+_ON_ENGINES: dict[str, Callable[..., None]] = {
+    "engine_connect": _connected,
+    "do_execute": _executing,
+    "do_executemany": _executing,
+    "do_execute_no_params": _executing,
+    "after_cursor_execute": activity.note_statement,
+    "handle_error": _failed,
+    "commit": _committing,
+    "release_savepoint": _releasing,
+}

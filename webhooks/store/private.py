@@ -1,0 +1,49 @@
+"""Every use of a name that SQLAlchemy or a driver does not promise to keep.
+
+A test tries each one, so an upgrade that changes it fails there and not in production.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+
+def original_engine(engine: sa.Engine) -> sa.Engine:
+    """The engine of which ``execution_options()`` made this one a copy."""
+    while (original := getattr(engine, "_proxied", None)) is not None:
+        engine = original
+    return engine
+
+
+def connections_of(session: Session) -> set[sa.Connection]:
+    """Those that its transaction has used so far. Asking acquires none."""
+    begun = session.get_transaction()
+    return {entry[0] for entry in begun._connections.values()} if begun else set()
+
+
+def take_from(session: Session, connection: sa.Connection) -> None:
+    """Make ``session`` forget ``connection``, so that it neither commits nor closes it."""
+    if begun := session.get_transaction():
+        del begun._connections[connection], begun._connections[connection.engine]
+
+
+def replace_options(connection: sa.Connection, options: Mapping[str, Any]) -> None:
+    """``Connection.execution_options()`` can add an option, but cannot take one away."""
+    connection._execution_options = options  # type: ignore[assignment]
+
+
+def echoes(connection: sa.Connection) -> bool:
+    return bool(connection._echo)
+
+
+def raise_wrapped(connection: sa.Connection, error: BaseException, sql: str) -> NoReturn:
+    """Raise a driver's error as SQLAlchemy would, emptying the pool if the server has gone."""
+    connection._handle_dbapi_exception(error, sql, None, None, None)
+
+
+def pg8000_status(driver: Any) -> bytes:
+    """The server's last word on the transaction: I for idle, T for open, E for aborted."""
+    # It is None before the first statement. A driver that cannot tell is taken to be in one.
+    return getattr(driver, "_transaction_status", b"T") or b"I"

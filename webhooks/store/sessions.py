@@ -1,0 +1,87 @@
+"""The app's Sessions and their engine, whichever kind of ``db`` we were given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from ..errors import ConfigurationError
+from .schema import schema_of
+
+
+@dataclass(frozen=True)
+class Sessions:
+    engine: sa.Engine
+    factory: sessionmaker[Session]
+    #: Gives the Session for users' code.
+    get: Callable[[], Session]
+    #: Gives the app's usual Session if it has been made. ``None`` if the app has no usual one.
+    get_usual: Callable[[], Session | None] | None = None
+
+    def usual(self) -> Session | None:
+        return self.get_usual() if self.get_usual else None
+
+    def is_ours(self, bind: sa.Engine | sa.Connection) -> bool:
+        """Every copy that ``execution_options()`` makes of an engine shares its pool."""
+        return bind.engine.pool is self.engine.pool
+
+    def has_tables_of(self, other: "Sessions") -> bool:
+        """Copies of one engine that map schemas differently have webhook tables of their own."""
+        return self.is_ours(other.engine) and schema_of(self.engine) == schema_of(other.engine)
+
+
+def check_kind(db: object) -> None:
+    if not (isinstance(db, sa.Engine | sessionmaker) or _is_lite(db) or _scoped(db) is not None):
+        raise ConfigurationError(
+            "db must be a Flask-SQLAlchemy or Flask-SQLAlchemy-Lite extension, a sessionmaker, a "
+            f"scoped_session or an Engine, not {type(db).__name__}. A URL goes in "
+            "WEBHOOKS_DATABASE_URL."
+        )
+
+
+def sessions_of(db: Any) -> Sessions:
+    """For an extension, this needs an app context."""
+    check_kind(db)
+    engine = _engine_of(db)
+    if _is_lite(db):
+        return Sessions(engine, db.sessionmaker, db.get_session, db.get_session)
+    if (scoped := _scoped(db)) is not None:
+        return Sessions(
+            engine,
+            scoped.session_factory,
+            scoped,
+            lambda: scoped() if scoped.registry.has() else None,
+        )
+    factory = db if isinstance(db, sessionmaker) else sessionmaker(engine)
+    return Sessions(engine, factory, factory)
+
+
+def _is_lite(db: object) -> bool:
+    # Asked of the class, because these properties need an app context.
+    return all(hasattr(type(db), name) for name in ("sessionmaker", "get_session", "engines"))
+
+
+def _scoped(db: object) -> scoped_session[Session] | None:
+    sessions = db if isinstance(db, scoped_session) else getattr(db, "session", None)
+    return sessions if isinstance(sessions, scoped_session) else None
+
+
+def _engine_of(db: Any) -> sa.Engine:
+    if isinstance(db, scoped_session):
+        db = db.session_factory
+    if isinstance(db, sessionmaker):
+        # Flask-SQLAlchemy's own factory holds the extension in place of a bind.
+        db = db.kw.get("bind") or db.kw.get("db")
+    try:
+        engine = getattr(db, "engine", None)
+    except KeyError:
+        raise ConfigurationError(
+            "The extension has named binds but no default database for the webhook tables. Set "
+            "SQLALCHEMY_DATABASE_URI (for Flask-SQLAlchemy-Lite, the 'default' engine) to the one "
+            "that handlers write to, or pass Webhooks() a sessionmaker that is bound to it."
+        ) from None
+    if isinstance(db, sa.Connection) or not isinstance(engine, sa.Engine):
+        raise ConfigurationError("The sessionmaker must be bound to an Engine: pass bind=engine.")
+    return engine
