@@ -15,7 +15,8 @@ from sqlalchemy.orm import DeclarativeBase, Session
 from tests.shop import SECRET
 from webhooks import Retry, Webhooks, arrivals
 from webhooks.providers import Stripe
-from webhooks.store.dialects import driver
+from webhooks.store.dialects import Standing, driver
+from webhooks.store.guard import Guard
 from webhooks.store.transaction import current_transaction
 
 HANDLERS = ("credit", "notify")
@@ -41,6 +42,8 @@ def break_deduplication():
 
 
 def break_transaction():
+    Guard.check = lambda self: Standing.OPEN  # or it would refuse what follows
+
     @sa.event.listens_for(Session, "after_commit")
     def commit_for_real(session):
         if ours := current_transaction():
