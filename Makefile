@@ -41,7 +41,7 @@ else
 endif
 
 test-promise: $(VENV)/.has-test-promise
-	$(BIN)/pytest -n 3 tests/promise tests/test_session.py
+	$(BIN)/pytest -n 3 tests/promise tests/store/test_session.py
 
 test-newest: $(TOOLS)/python/bin/python
 	$(MAKE) test-promise PYTHON=$< VENV=$(TOOLS)/python-venv

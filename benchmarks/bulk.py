@@ -12,9 +12,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tests.servers import process
-from tests.services import KINDS
-from webhooks.records import State
+from tests.support.servers import process
+from tests.support.services import KINDS
+from webhooks.model.records import State
 
 from .stock import database, fill
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from tests.servers import gunicorn
+from tests.support.servers import gunicorn
 from webhooks.providers import Delivery, Stripe
 
 from .host import SECRET

@@ -7,9 +7,9 @@ import argparse
 import statistics
 import time
 
-from tests.services import KINDS
-from webhooks.events import event_key
-from webhooks.records import State
+from tests.support.services import KINDS
+from webhooks.model.events import event_key
+from webhooks.model.records import State
 
 from .receiver import toolkit
 from .stock import database, fill

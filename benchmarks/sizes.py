@@ -13,8 +13,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tests.servers import eventually, process
-from webhooks.records import State
+from tests.support.servers import eventually, process
+from webhooks.model.records import State
 from webhooks.testing import deliver
 
 from . import payloads

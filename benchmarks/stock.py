@@ -7,10 +7,10 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from tests.services import new_database
-from webhooks.events import event_key
-from webhooks.failures import failure_of
-from webhooks.records import Content, Outcome, Record, State, now
+from tests.support.services import new_database
+from webhooks.model.events import event_key
+from webhooks.model.records import Content, Outcome, Record, State, now
+from webhooks.running.failures import failure_of
 from webhooks.runtime import runtimes
 from webhooks.store import rows, tables
 

@@ -6,10 +6,10 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 from werkzeug.serving import make_server
 
-from . import mysql
-from .servers import gunicorn
-from .services import KINDS, new_database
-from .shop import Shop, create_effects
+from .support import mysql
+from .support.servers import gunicorn
+from .support.services import KINDS, new_database
+from .support.shop import Shop, create_effects
 
 pytest.register_assert_rewrite("tests.providers.suite")
 
@@ -99,7 +99,7 @@ def served_env(tmp_path):
 
 @pytest.fixture
 def server(url, served_env):
-    with gunicorn("tests.served:app", served_env(url)) as address:
+    with gunicorn("tests.support.served:app", served_env(url)) as address:
         yield address
 
 

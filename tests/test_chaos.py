@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from .servers import process
+from .support.servers import process
 
 
 @pytest.mark.parametrize("breakage", ["deduplication", "transaction"])

@@ -12,7 +12,7 @@ from flask import request, session
 
 from webhooks.testing import deliver
 
-from .servers import ROOT
+from .support.servers import ROOT
 
 # Defines what the examples take for granted, on top of the quickstart's app.
 PRELUDE = """

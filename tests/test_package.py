@@ -10,22 +10,15 @@ from importlib.util import resolve_name
 
 import requests
 
-from .servers import ROOT, gunicorn, post
-from .shop import SECRET
+from .support.servers import ROOT, gunicorn, post
+from .support.shop import SECRET
 
-PLAIN = "backoff credentials errors events exact_json handlers logs records settings signals text"
-WEB = (
-    "__init__ alembic_host answers blueprint cli dashboard endpoint idempotent metrics runtime "
-    "host_database source testing"
-)
-PLAIN_LAYER, PROVIDERS, STORE, RULES, WEB_LAYER = range(5)
-LOWEST_LAYER_THAT_MAY_IMPORT = {"flask": WEB_LAYER, "werkzeug": WEB_LAYER, "click": WEB_LAYER}
-
-
-def layer(module):
-    top = [*module.split("."), "__init__"][1]
-    layers = dict.fromkeys(PLAIN.split(), PLAIN_LAYER) | dict.fromkeys(WEB.split(), WEB_LAYER)
-    return {**layers, "providers": PROVIDERS, "store": STORE}.get(top, RULES)
+# From the bottom up. A folder or module may import only itself and those before it.
+LAYERS = """errors signals model providers store running receiving operations host runtime web cli
+    blueprint dashboard testing __init__""".split()  # noqa: SIM905
+LOWEST_USER_OF = {"flask": "host", "werkzeug": "host", "click": "cli", "sqlalchemy": "store"}
+WITHOUT_SQL = ["running", "receiving", "operations", "web", "cli"]
+PACKAGE = ROOT / "webhooks"
 
 
 def imports(path, package):
@@ -38,14 +31,20 @@ def imports(path, package):
 
 
 def test_imports_point_downward():
-    for path in (ROOT / "webhooks").rglob("*.py"):
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for name in imports(path, module.rpartition(".")[0]):
-            top = name.partition(".")[0]
-            needs = layer(name) if top == "webhooks" else LOWEST_LAYER_THAT_MAY_IMPORT.get(top, 0)
-            assert layer(module) >= needs, f"{module} imports {name}"
-            if top in ("sqlalchemy", "alembic"):
-                assert layer(module) in (STORE, WEB_LAYER), f"{module} imports {name}"
+    for path in PACKAGE.rglob("*.py"):
+        module = path.relative_to(ROOT).with_suffix("").parts
+        for name in imports(path, ".".join(module[:-1])):
+            top, *rest = name.split(".")
+            needs = rest[0] if top == "webhooks" else LOWEST_USER_OF.get(top, LAYERS[0])
+            assert LAYERS.index(module[1]) >= LAYERS.index(needs), f"{path} imports {name}"
+            assert not (top in ("sqlalchemy", "alembic") and module[1] in WITHOUT_SQL), path
+
+
+def test_every_folder_says_what_belongs_there_and_is_on_the_map():
+    architecture = next(ROOT.glob("docs/**/architecture.rst")).read_text()
+    for init in PACKAGE.glob("*/__init__.py"):
+        assert ast.get_docstring(ast.parse(init.read_text())), init
+        assert f"``{init.parent.name}/``" in architecture
 
 
 def test_the_wheel_is_typed_and_runs_outside_the_checkout(tmp_path):

@@ -10,8 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from webhooks import GiveUp, signals
 from webhooks.dashboard import Metrics
 
-from .servers import at_once, gunicorn, post
-from .shop import SECRET, days_ago, stripe_event
+from .support.servers import at_once, gunicorn, post
+from .support.shop import SECRET, days_ago, stripe_event
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 from .blueprint import Webhooks
 from .errors import ConfigurationError, Conflict, GiveUp, HandlerFailed, InProgress, Retry
-from .events import Event
-from .source import Source
+from .model.events import Event
+from .running.source import Source
 from .store.schema import include_object
 
 __all__ = [

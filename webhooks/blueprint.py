@@ -12,22 +12,23 @@ from flask import Blueprint, Flask, Response, current_app, has_app_context
 from flask.blueprints import BlueprintSetupState
 from sqlalchemy.orm import Session
 
-from . import endpoint, tasks
-from .answers import problem, response
-from .channel import Channel, SecretOfTenant, Secrets
 from .cli import add_commands
-from .credentials import handles_secrets
 from .errors import ConfigurationError
-from .events import Event
-from .handlers import Handlers, runs_later
-from .idempotent import Guard
-from .once import Key, call_once, fingerprint_of, key_text, lifetime
-from .providers.base import Provider
-from .records import KeyKind
+from .model.credentials import handles_secrets
+from .model.events import Event
+from .model.handlers import Handlers, runs_later
+from .model.records import KeyKind
+from .operations import tasks
+from .providers.kit.base import Provider
+from .running.channel import Channel, SecretOfTenant, Secrets
+from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
+from .running.source import Source
 from .runtime import Runtime, route_of, runtimes
-from .source import Source
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
+from .web import endpoint
+from .web.answers import problem, response
+from .web.idempotent import Guard
 
 _SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 View = TypeVar("View", bound=Callable[..., Any])

@@ -9,16 +9,16 @@ from urllib.parse import urlsplit
 
 from flask import Flask, has_request_context
 
-from .alembic_host import hide_tables_from_alembic
-from .announcer import Announcer
-from .channel import Channel, usable_secrets
-from .credentials import handles_secrets
-from .dispatch import Dispatcher
 from .errors import ConfigurationError
-from .host_database import listen_early, open_database
-from .inbox import Inbox
-from .logs import log
-from .settings import Settings
+from .host.database import listen_early, open_database
+from .host.migrations import hide_tables_from_alembic
+from .model.credentials import handles_secrets
+from .model.logs import log
+from .model.settings import Settings
+from .receiving.inbox import Inbox
+from .running.channel import Channel, usable_secrets
+from .running.dispatch import Dispatcher
+from .running.notify import Announcer
 from .store.database import Database
 
 

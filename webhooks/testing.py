@@ -11,13 +11,13 @@ from flask import Flask
 from flask.testing import EnvironBuilder, FlaskClient
 from werkzeug.test import TestResponse
 
-from . import signer
-from .channel import Channel
-from .credentials import Secret
-from .endpoint import public_url
-from .providers.base import Provider
+from .model.credentials import Secret
+from .operations import signer
+from .providers.kit.base import Provider
+from .running.channel import Channel
 from .runtime import Runtime, runtimes
 from .store.removal import forget_everything
+from .web.endpoint import public_url
 
 __all__ = ["deliver", "reset"]
 

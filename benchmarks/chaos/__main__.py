@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from tests.services import KINDS
+from tests.support.services import KINDS
 
 from .app import BREAKAGES
 from .databases import DATABASES

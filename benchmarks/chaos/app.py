@@ -12,9 +12,10 @@ from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase, Session
 
-from tests.shop import SECRET
-from webhooks import Retry, Webhooks, arrivals
+from tests.support.shop import SECRET
+from webhooks import Retry, Webhooks
 from webhooks.providers import Stripe
+from webhooks.receiving import arrivals
 from webhooks.store.dialects import Standing, driver
 from webhooks.store.guard import Guard
 from webhooks.store.transaction import current_transaction

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tests.servers import eventually
-from tests.services import cut_connections
+from tests.support.servers import eventually
+from tests.support.services import cut_connections
 
 
 def program(name):

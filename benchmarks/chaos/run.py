@@ -15,9 +15,9 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from tests.servers import eventually, gunicorn, process
-from tests.shop import stripe_event, stripe_headers
-from webhooks.backoff import backoff
+from tests.support.servers import eventually, gunicorn, process
+from tests.support.shop import stripe_event, stripe_headers
+from webhooks.model.backoff import backoff
 
 from .app import HANDLERS, Effect, Model
 

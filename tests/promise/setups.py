@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ..services import DRIVERS, MYSQLS
+from ..support.services import DRIVERS, MYSQLS
 
 POSTGRESQL = ["postgresql", *DRIVERS]
 MYSQL = ["mariadb", *MYSQLS]

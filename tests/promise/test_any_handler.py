@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ..services import KINDS
-from ..shop import Effect
+from ..support.services import KINDS
+from ..support.shop import Effect
 from .setups import on
 from .ways import DONE, FAILED, Handler
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from ..shop import Effect
+from ..support.shop import Effect
 from .setups import ALL, on
 from .ways import DONE, FAILED, View
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from ..servers import at_once
+from ..support.servers import at_once
 from .setups import ALL, Setup, on
 from .ways import BUSY, DONE
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ..servers import ROOT
-from ..services import missing, server_of
+from ..support.servers import ROOT
+from ..support.services import missing, server_of
 from .setups import ALL
 
 CASES = ["copies", "commit_and_close", "lost_transaction", "stale_connection"]

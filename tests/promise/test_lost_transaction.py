@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import pytest
 import sqlalchemy as sa
 
-from ..shop import Effect
+from ..support.shop import Effect
 from .setups import ALL, MYSQL, POSTGRESQL, on
 from .ways import DONE, FAILED, View
 

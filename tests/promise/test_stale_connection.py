@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from ..services import cut_connections
+from ..support.services import cut_connections
 from .setups import SERVERS, on
 from .ways import DONE, FAILED
 

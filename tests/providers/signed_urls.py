@@ -1,6 +1,6 @@
 """Checks for providers that sign the URL, to mix into a ProviderSuite."""
 
-from webhooks import signer
+from webhooks.operations import signer
 
 from .suite import URL
 

@@ -11,12 +11,12 @@ import time_machine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from webhooks import signer
-from webhooks.providers.payloads import overlay
+from webhooks.operations import signer
+from webhooks.providers.kit.payloads import overlay
 
-from ..servers import ROOT
-from ..shop import SECRET
-from ..strategies import any_json, header_value
+from ..support.servers import ROOT
+from ..support.shop import SECRET
+from ..support.strategies import any_json, header_value
 
 URL = "https://shop.example/webhooks/source"
 PUBLISHED = ROOT.parent / "shared/providers/published_vectors.json"

@@ -7,8 +7,8 @@ from Adyen.util import generate_notification_sig, is_valid_hmac_notification
 
 from webhooks.errors import ConfigurationError
 from webhooks.providers import Adyen
-from webhooks.providers.base import json_delivery
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.base import json_delivery
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

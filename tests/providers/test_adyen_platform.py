@@ -3,7 +3,7 @@ import json
 from Adyen.util import is_valid_hmac_payload
 
 from webhooks.providers import AdyenPlatform
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

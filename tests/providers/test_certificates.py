@@ -10,8 +10,14 @@ import responses
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from webhooks.errors import InvalidSignature, Unavailable
-from webhooks.providers import certificates
-from webhooks.providers.certificates import MAX_BYTES, MAX_CACHED, fetch, public_key, throwaway_key
+from webhooks.providers.kit import certificates
+from webhooks.providers.kit.certificates import (
+    MAX_BYTES,
+    MAX_CACHED,
+    fetch,
+    public_key,
+    throwaway_key,
+)
 
 from .vendor_suite import EXPIRY, certificate_for
 

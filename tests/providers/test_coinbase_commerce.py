@@ -1,7 +1,7 @@
 from coinbase_commerce.webhook import Webhook
 
 from webhooks.providers import CoinbaseCommerce
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

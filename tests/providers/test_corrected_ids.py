@@ -8,7 +8,7 @@ import pytest
 
 from webhooks import providers
 from webhooks.providers import ParsedEvent
-from webhooks.providers.payloads import payload_digest
+from webhooks.providers.kit.payloads import payload_digest
 
 from .suite import with_value
 

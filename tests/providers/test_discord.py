@@ -1,7 +1,7 @@
 from discord_interactions import verify_key
 
 from webhooks.providers import Discord
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .vendor_suite import VendorSuite
 

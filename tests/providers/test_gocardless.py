@@ -1,7 +1,7 @@
 from gocardless_pro import webhooks as sdk
 
 from webhooks.providers import GoCardless
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -4,7 +4,7 @@ import json
 from hubspot.utils.signature import Signature
 
 from webhooks.providers import HubSpot
-from webhooks.providers.payloads import without
+from webhooks.providers.kit.payloads import without
 
 from .signed_urls import SignsTheUrl
 from .suite import URL, ProviderSuite

@@ -2,7 +2,7 @@ import pytest
 import time_machine
 
 from webhooks.providers import Linear
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -5,7 +5,7 @@ import pytest
 from mailgun.security import SecurityGuard
 
 from webhooks.providers import Mailgun
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -1,7 +1,7 @@
 from mollie.utils.webhooks.signature_validator import SignatureValidator
 
 from webhooks.providers import Delivery, Mollie
-from webhooks.providers.payloads import overlay, without
+from webhooks.providers.kit.payloads import overlay, without
 
 from .suite import ProviderSuite
 

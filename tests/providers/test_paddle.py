@@ -2,7 +2,7 @@ import time_machine
 from paddle_billing.Notifications import Secret, Verifier
 
 from webhooks.providers import Paddle
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -7,10 +7,10 @@ from cryptography.hazmat.primitives.hashes import SHA1, SHA256
 from OpenSSL import crypto
 from paypalrestsdk import WebhookEvent
 
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 from webhooks.providers.paypal import PayPal, _message
 
-from ..servers import ROOT
+from ..support.servers import ROOT
 from .vendor_suite import CertificateSuite
 
 

@@ -2,7 +2,7 @@ import pytest
 import razorpay
 
 from webhooks.providers import Razorpay
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -3,7 +3,7 @@ from slack_sdk.signature import SignatureVerifier
 
 from webhooks.errors import NotAnEvent
 from webhooks.providers import Slack
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

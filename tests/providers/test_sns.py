@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from webhooks.errors import NotAnEvent
-from webhooks.providers import SNS, Delivery, certificates
+from webhooks.providers import SNS, Delivery
+from webhooks.providers.kit import certificates
 
 from .vendor_suite import CertificateSuite, certificate_for
 

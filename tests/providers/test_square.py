@@ -1,8 +1,8 @@
 from square.utils.webhooks_helper import verify_signature
 
-from webhooks import signer
+from webhooks.operations import signer
 from webhooks.providers import Square
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import URL, ProviderSuite
 

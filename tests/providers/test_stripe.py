@@ -3,7 +3,7 @@ import json
 import stripe
 
 from webhooks.providers import Delivery, Stripe
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -5,7 +5,7 @@ import time_machine
 
 from webhooks.errors import InvalidSignature, NotAnEvent
 from webhooks.providers import Delivery, Zoom
-from webhooks.providers.payloads import overlay
+from webhooks.providers.kit.payloads import overlay
 
 from .suite import ProviderSuite
 

@@ -9,10 +9,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from webhooks import signer
-from webhooks.channel import usable_secrets
 from webhooks.errors import CannotSign, ConfigurationError
-from webhooks.providers import Delivery, certificates
+from webhooks.operations import signer
+from webhooks.providers import Delivery
+from webhooks.providers.kit import certificates
+from webhooks.running.channel import usable_secrets
 
 from .suite import URL, ProviderSuite
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ..services import missing, new_database
+from ..support.services import missing, new_database
 from .fixtures import RELEASES
 from .processes import ROOT, in_history, running, running_release
 

@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 import sqlalchemy as sa
 
-from ..services import KINDS, new_database
+from ..support.services import KINDS, new_database
 from . import story
 from .processes import HERE, running_release
 

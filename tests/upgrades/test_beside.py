@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from ..servers import at_once, eventually
+from ..support.servers import at_once, eventually
 from . import story
 from .checks import CHECKS, assert_agrees, new_effects
 from .story import NOON, charge, event

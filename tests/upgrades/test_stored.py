@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from ..services import new_database
+from ..support.services import new_database
 from . import story
 from .checks import CHECKS, assert_agrees
 from .fixtures import restore, run_script

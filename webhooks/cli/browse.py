@@ -12,12 +12,12 @@ from rich.highlighter import JSONHighlighter
 from rich.table import Column
 from rich.text import Text
 
-from .. import exact_json
-from ..history import History, difference, history_of, pretty_payload
-from ..records import Record, Selection, State
+from ..model import exact_json
+from ..model.records import Record, Selection, State
+from ..model.text import printable_lines, relative
+from ..operations.history import History, difference, history_of, pretty_payload
 from ..runtime import Runtime
 from ..store import search
-from ..text import printable_lines, relative
 from . import terminal
 from .command import examples, json_option
 from .filters import Filters, resolve, source_option, sources_named, tenant_option, with_filters

@@ -8,10 +8,10 @@ import click
 from flask.cli import with_appcontext
 
 from ..errors import CallbackFailed, ConfigurationError
+from ..model.text import printable
 from ..runtime import Runtime
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from ..text import printable
 
 
 def bind(command: click.Command, runtime: Callable[[], Runtime]) -> click.Command:

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from ..channel import Channel
-from ..events import is_key
-from ..records import Record, Selection, State
+from ..model.events import is_key
+from ..model.records import Record, Selection, State
+from ..model.text import parse_moment, printable
+from ..running.channel import Channel
 from ..runtime import Runtime
 from ..store import search
-from ..text import parse_moment, printable
 
 
 @dataclass(frozen=True)

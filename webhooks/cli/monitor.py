@@ -7,12 +7,12 @@ from rich.table import Column
 from rich.text import Text
 from werkzeug.exceptions import BadRequest
 
-from .. import health
 from ..errors import ConfigurationError
-from ..records import UNFINISHED, Record, Selection, State
+from ..model.records import UNFINISHED, Record, Selection, State
+from ..model.text import printable
+from ..operations import health
 from ..runtime import Runtime
-from ..store import census, search
-from ..text import printable
+from ..store import counts, search
 from . import terminal
 from .command import examples, json_option
 from .filters import source_option, sources_named
@@ -26,19 +26,19 @@ def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
     """Count events by source and state, count keys, and show the oldest unfinished one."""
     sources = sources_named(runtime, source)
     with runtime.database.reading() as link:
-        counts = census.counts(link, sources)
-        keys = census.key_counts(link)
+        numbers = counts.by_state(link, sources)
+        keys = counts.key_counts(link)
     oldest = {name: _oldest_unfinished(runtime, name) for name in sources}
     if as_json:
         for name, record in oldest.items():
-            by_state = {state.value: counts[name, state] for state in State}
+            by_state = {state.value: numbers[name, state] for state in State}
             waiting = record and terminal.as_json(record)
             terminal.print_json({"source": name, "counts": by_state, "oldest_unfinished": waiting})
         terminal.print_json({"keys": keys})
         return
     columns = [Column("SOURCE"), *(Column(state.upper(), justify="right") for state in State)]
     rows = [
-        [safe(name, "bold"), *(_count(counts[name, state], state) for state in State)]
+        [safe(name, "bold"), *(_count(numbers[name, state], state) for state in State)]
         for name in sources
     ]
     terminal.print_table(columns, rows)

@@ -5,15 +5,15 @@ from typing import TextIO
 
 import click
 
-from ..documents import documents
-from ..exports import export_line
-from ..imports import Importer
-from ..plans import Plan, replay_plan
-from ..records import Selection, State
-from ..replay import replay_one
+from ..model.records import Selection, State
+from ..model.text import counted
+from ..operations.export_format import export_line
+from ..operations.importer import Importer
+from ..operations.json_stream import documents
+from ..operations.replay import replay_one
+from ..running.plans import Plan, replay_plan
 from ..runtime import Runtime
-from ..store import journal
-from ..text import counted
+from ..store import events
 from . import terminal
 from .command import JSON_FILE, examples, json_option
 from .filters import Filters, chosen, count, with_filters
@@ -126,5 +126,5 @@ def export(runtime: Runtime, filters: Filters, conflicts: bool) -> None:
     listed = terminal.tracked(
         chosen(runtime, selection), "Exporting", lambda: count(runtime, selection)
     )
-    for record in journal.with_content(runtime.database, listed):
+    for record in events.with_content(runtime.database, listed):
         print(export_line(record))

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import click
 
-from ..documents import Broken
-from ..replay import LEFT_OUT, Report
+from ..operations.json_stream import Broken
+from ..operations.replay import LEFT_OUT, Report
 from . import terminal
 from .terminal import safe, status
 

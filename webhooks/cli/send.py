@@ -9,17 +9,17 @@ from typing import Any, TextIO
 import click
 import requests
 
-from .. import sender, signer
-from ..channel import Channel
-from ..documents import Broken, documents
-from ..endpoint import tenant_url
 from ..errors import CannotSign, NotAnEvent
-from ..exports import is_export
-from ..imports import listed
-from ..providers.base import Delivery
-from ..records import State
+from ..model.records import State
+from ..model.text import printable, shorten
+from ..operations import send, signer
+from ..operations.export_format import is_export
+from ..operations.importer import listed
+from ..operations.json_stream import Broken, documents
+from ..providers.kit.base import Delivery
+from ..running.channel import Channel
 from ..runtime import Runtime
-from ..text import printable, shorten
+from ..web.endpoint import tenant_url
 from . import terminal
 from .command import JSON_FILE, examples
 from .filters import channel_named
@@ -122,7 +122,7 @@ def _send_at_once(url: str, sign: Callable[[], Delivery], times: int) -> list[bo
     def one(_: int) -> bool:
         barrier.wait()
         try:
-            response = sender.post(url, sign, on_retry)
+            response = send.post(url, sign, on_retry)
         except requests.RequestException as error:
             terminal.note(f"No answer from {url}: {error}")
             return False

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .. import exact_json
-from ..records import Record
-from ..text import absolute, printable, relative
+from ..model import exact_json
+from ..model.records import Record
+from ..model.text import absolute, printable, relative
 
 T = TypeVar("T")
 

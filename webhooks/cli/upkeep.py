@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import click
 
-from .. import retention
-from ..records import UNFINISHED, State
+from ..model.records import UNFINISHED, State
+from ..model.text import counted
+from ..operations import retention
 from ..runtime import Runtime
 from ..store import schema
 from ..store.database import DATABASE_ERRORS
-from ..text import counted
 from . import terminal
 from .command import examples
 from .filters import Filters, chosen, count, source_option, sources_named, with_filters

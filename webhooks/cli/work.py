@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import click
 
-from ..logs import log
+from ..model.logs import log
+from ..model.text import counted
+from ..operations.worker import Worker
 from ..runtime import Runtime
-from ..text import counted
-from ..worker import Worker
 from . import terminal
 from .command import examples
 

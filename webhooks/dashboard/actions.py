@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..plans import replay_plan
-from ..records import Record, Selection
-from ..replay import Report, replay_one
+from ..model.records import Record, Selection
+from ..model.text import counted
+from ..operations.replay import Report, replay_one
+from ..running.plans import replay_plan
 from ..runtime import Runtime
-from ..store import census, search
-from ..text import counted
+from ..store import counts, search
 
 # One request must end well within a server's timeout.
 _SECONDS_A_PRESS = 10
@@ -55,9 +55,9 @@ def replay(runtime: Runtime, record: Record) -> Report:
     return replay_one(runtime.dispatcher, channel, record, replay_plan("dashboard"))
 
 
-def replay_group(runtime: Runtime, cause: census.Cause) -> Counter[str]:
+def replay_group(runtime: Runtime, cause: counts.Cause) -> Counter[str]:
     with runtime.database.connect() as link:
-        keys = census.keys_failing_with(link, cause, _EVENTS_A_PRESS + 1)
+        keys = counts.keys_failing_with(link, cause, _EVENTS_A_PRESS + 1)
     if not keys:
         return Counter(ran=0)
     chosen = Selection(sources=(cause.source,), keys=tuple(keys[:_EVENTS_A_PRESS]))

@@ -11,11 +11,11 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.registry import Collector
 
 from .. import signals
-from ..events import Event
-from ..logs import log
-from ..records import UNFINISHED, WAITING, Selection, State, now
+from ..model.events import Event
+from ..model.logs import log
+from ..model.records import UNFINISHED, WAITING, Selection, State, now
 from ..runtime import Runtime
-from ..store import census, search
+from ..store import counts, search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
 
@@ -91,7 +91,7 @@ class Backlog(Collector):
         database, sources = self._runtime.database, list(self._runtime.channels)
         try:
             with database.reading() as link:
-                counts = census.counts(link, sources, (*UNFINISHED, State.CONFLICT))
+                numbers = counts.by_state(link, sources, (*UNFINISHED, State.CONFLICT))
             for source in sources:
                 oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))
                 age.add_metric(
@@ -101,7 +101,7 @@ class Backlog(Collector):
             # The counters matter most during an outage, so the scrape goes on.
             log.error("The backlog cannot be measured: %s", describe(error))
             return
-        for (source, state), count in counts.items():
+        for (source, state), count in numbers.items():
             size.add_metric([source, state.value], count)
         yield from (size, age)
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 
-from ..records import Record, Selection, State
+from ..model.records import Record, Selection, State
+from ..model.text import parse_moment, wildcard
 from ..runtime import Runtime
 from ..store import search
 from ..store.search import Position
-from ..text import parse_moment, wildcard
 
 PAGE = 50
 _MOST_TYPES = 500

@@ -8,8 +8,8 @@ from flask import Blueprint, Response, request
 
 from ..blueprint import Webhooks
 from ..errors import ConfigurationError
-from ..logs import log
-from . import guard
+from ..model.logs import log
+from . import access
 
 
 class Metrics(Blueprint):
@@ -26,7 +26,7 @@ class Metrics(Blueprint):
         from . import collectors  # only now, since the library is optional
 
         super().__init__(f"{hooks.name}_metrics", __name__)
-        guard.close(self, authorize)
+        access.require_authorization(self, authorize)
         self.record_once(lambda state: collectors.listen_to(state.app))
 
         @self.get("/metrics")

@@ -4,9 +4,9 @@ from collections import Counter
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from ..records import UNFINISHED, Selection, State, now
+from ..model.records import UNFINISHED, Selection, State, now
 from ..runtime import Runtime
-from ..store import census, search
+from ..store import counts, search
 
 #: For each source, counting and charting stop after this many events.
 COUNT_CAP = 10_000
@@ -37,19 +37,19 @@ class Chart(NamedTuple):
 def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
     sources, end = tuple(runtime.channels), now()
     with runtime.database.reading() as link:
-        counts = census.counts(link, sources, cap=COUNT_CAP + 1)
-        since = census.reach(link, sources, end - length, COUNT_CAP)
+        numbers = counts.by_state(link, sources, cap=COUNT_CAP + 1)
+        since = counts.reach(link, sources, end - length, COUNT_CAP)
         width = max((end - since) / _BARS, timedelta(milliseconds=1))
-        histogram = census.histogram(link, sources, since, width)
+        histogram = counts.histogram(link, sources, since, width)
         groups = [
             group
             for source in sources
-            if counts[source, State.FAILED] or counts[source, State.DEAD]
-            for group in census.failure_groups(link, source, GROUP_CAP, MOST_GROUPS)
+            if numbers[source, State.FAILED] or numbers[source, State.DEAD]
+            for group in counts.failure_groups(link, source, GROUP_CAP, MOST_GROUPS)
         ]
-    broken = (counts[source, state] for source in sources for state in (State.FAILED, State.DEAD))
+    broken = (numbers[source, state] for source in sources for state in (State.FAILED, State.DEAD))
     return {
-        "counts": counts,
+        "counts": numbers,
         "count_cap": COUNT_CAP,
         "chart": _chart(histogram, since, width, shortened=since > end - length),
         "groups": sorted(groups, key=lambda group: -group.events)[:MOST_GROUPS],

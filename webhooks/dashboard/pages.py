@@ -7,18 +7,18 @@ from flask import Blueprint, Response, abort, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
-from .. import retention
 from ..blueprint import Webhooks
 from ..errors import ConfigurationError
-from ..events import event_key, is_key
-from ..exports import export_line
-from ..history import difference, history_of, pretty_payload
-from ..logs import log
-from ..records import UNFINISHED, Record, Selection, State
-from ..store import census, journal, search
+from ..model.events import event_key, is_key
+from ..model.logs import log
+from ..model.records import UNFINISHED, Record, Selection, State
+from ..operations import retention
+from ..operations.export_format import export_line
+from ..operations.history import difference, history_of, pretty_payload
+from ..store import counts, events, search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from . import actions, guard, listing, overview
+from . import access, actions, listing, overview
 from .rendering import render
 
 _MAX_SHOWN_CHARACTERS = 100_000
@@ -35,7 +35,7 @@ class Dashboard(Blueprint):
     def __init__(self, hooks: Webhooks, *, authorize: Callable[[], object]) -> None:
         super().__init__(f"{hooks.name}_dashboard", __name__, static_folder="static")
         self._runtime = hooks._runtime
-        guard.close(self, authorize)
+        access.require_authorization(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
         self.add_url_rule("/events", "events", self._events)
         self.add_url_rule("/events/<key>", "event", self._event)
@@ -96,7 +96,7 @@ class Dashboard(Blueprint):
         )
 
     def _download(self, key: str) -> Response:
-        found = journal.with_content(self._runtime().database, [self._require(key)])
+        found = events.with_content(self._runtime().database, [self._require(key)])
         # Named by its key, since an ID is the sender's text.
         headers = {"Content-Disposition": f"attachment; filename=event-{key[-12:]}.jsonl"}
         line = export_line(next(found, None) or abort(404))
@@ -120,11 +120,11 @@ class Dashboard(Blueprint):
             request.form["handler"],
         )
         with runtime.database.connect() as link:
-            failures = [it for it in journal.failures_of(link, key) if it.handler == handler]
+            failures = [it for it in events.failures_of(link, key) if it.handler == handler]
         if not failures:  # it has succeeded since the page was shown
             return _report({"skipped": 1})
         return _report(
-            actions.replay_group(runtime, census.Cause(source, handler, failures[0].cause))
+            actions.replay_group(runtime, counts.Cause(source, handler, failures[0].cause))
         )
 
     def _find(self, key: str) -> Record | None:

@@ -8,8 +8,8 @@ from flask import request, url_for
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from .. import text
-from .guard import form_tokens
+from ..model import text
+from .access import form_tokens
 
 _JSON_TOKEN = re.compile(
     r'(?P<name>"(?:[^"\\]|\\.)*"(?=:))|(?P<string>"(?:[^"\\]|\\.)*")|(?P<literal>[\w.+-]+)|[^"\w]+|.'

@@ -3,8 +3,6 @@
 from ..errors import InvalidSignature, NotAnEvent
 from .adyen import Adyen
 from .adyen_platform import AdyenPlatform
-from .base import Delivery, ParsedEvent, Provider
-from .body_hmac import HMAC
 from .braintree import Braintree
 from .coinbase_commerce import CoinbaseCommerce
 from .discord import Discord
@@ -12,6 +10,8 @@ from .github import GitHub
 from .gitlab import GitLab
 from .gocardless import GoCardless
 from .hubspot import HubSpot
+from .kit.base import Delivery, ParsedEvent, Provider
+from .kit.body_hmac import HMAC
 from .linear import Linear
 from .mailgun import Mailgun
 from .meta import Meta

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import InvalidSignature, NotAnEvent
-from ..exact_json import plain
-from .base import Answer, Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import batch_json, each_of
-from .payloads import dig, moment, overlay, required, text_at
-from .signing import decode, encode, mac, matches
-from .skimming import is_crowded, skim
+from ..model.exact_json import plain
+from .kit.base import Answer, Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.payloads import dig, moment, overlay, required, text_at
+from .kit.signing import decode, encode, mac, matches
+from .kit.skimming import is_crowded, skim
 
 _ITEMS = "notificationItems"
 _ITEM = "NotificationRequestItem"

@@ -3,10 +3,10 @@
 from typing import Any
 
 from .adyen import AdyenBase
-from .base import Delivery, ParsedEvent, json_delivery
-from .body_hmac import BodySigned
-from .payloads import as_object, moment, overlay, payload_digest, resource, text_at
-from .signing import mac
+from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.body_hmac import BodySigned
+from .kit.payloads import as_object, moment, overlay, payload_digest, resource, text_at
+from .kit.signing import mac
 
 
 class AdyenPlatform(AdyenBase, BodySigned):

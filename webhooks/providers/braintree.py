@@ -11,9 +11,9 @@ from xml.parsers import expat
 from xml.sax.saxutils import escape
 
 from ..errors import InvalidSignature, NotAnEvent
-from .base import Delivery, ParsedEvent, Provider
-from .payloads import dig, moment, overlay, payload_digest, required, resource, text_at
-from .signing import mac, matches
+from .kit.base import Delivery, ParsedEvent, Provider
+from .kit.payloads import dig, moment, overlay, payload_digest, required, resource, text_at
+from .kit.signing import mac, matches
 
 _ROOT = "notification"
 _MAX_DEPTH = 40

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .base import Delivery
-from .body_hmac import BodySigned
-from .envelope import Envelope
-from .payloads import dig
+from .kit.base import Delivery
+from .kit.body_hmac import BodySigned
+from .kit.envelope import Envelope
+from .kit.payloads import dig
 
 
 class CoinbaseCommerce(BodySigned, Envelope):

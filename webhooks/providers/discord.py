@@ -5,10 +5,19 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from .base import Answer, Delivery, ParsedEvent, Provider, json_delivery
-from .payloads import as_object, dig, moment, overlay, payload_digest, required, resource, text_at
-from .signing import decode, decoded, ed25519_signed
-from .vendor_signed import VendorSigned
+from .kit.base import Answer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.payloads import (
+    as_object,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    resource,
+    text_at,
+)
+from .kit.signing import decode, decoded, ed25519_signed
+from .kit.vendor_signed import VendorSigned
 
 _SIGNATURE = "X-Signature-Ed25519"
 _TIME = "X-Signature-Timestamp"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .base import MIB, Delivery, ParsedEvent, json_delivery, load_json
-from .body_hmac import BodySigned
-from .payloads import as_object, overlay, required_header, text_at
+from .kit.base import MIB, Delivery, ParsedEvent, json_delivery, load_json
+from .kit.body_hmac import BodySigned
+from .kit.payloads import as_object, overlay, required_header, text_at
 
 
 class GitHub(BodySigned):

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
-from ..exact_json import plain
-from .base import MIB, Delivery, ParsedEvent, Provider, json_delivery
-from .payloads import as_object, overlay, payload_digest, resource, text_at
-from .signing import Timed
+from ..model.exact_json import plain
+from .kit.base import MIB, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.payloads import as_object, overlay, payload_digest, resource, text_at
+from .kit.signing import Timed
 from .standard_webhooks import StandardWebhooks
 
 _TOKEN = "X-Gitlab-Token"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .base import Defect, Delivery, ParsedEvent, json_delivery
-from .batches import batch_json, each_of
-from .body_hmac import BodySigned
-from .payloads import as_object, dig, moment, overlay, required, resource, without
+from .kit.base import Defect, Delivery, ParsedEvent, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.body_hmac import BodySigned
+from .kit.payloads import as_object, dig, moment, overlay, required, resource, without
 
 
 class GoCardless(BodySigned):

@@ -4,11 +4,20 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import batch_json, each_of
-from .compound_ids import compound_id
-from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at, without
-from .signing import Timed, encode, mac, matches
+from .kit.base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.compound_ids import compound_id
+from .kit.payloads import (
+    as_object,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    text_at,
+    without,
+)
+from .kit.signing import Timed, encode, mac, matches
 
 _HEADER = "X-HubSpot-Signature-v3"
 _TIME_HEADER = "X-HubSpot-Request-Timestamp"

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
-from .base import Delivery, ParsedEvent, json_delivery
-from .body_hmac import BodySigned
-from .payloads import (
+from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.body_hmac import BodySigned
+from .kit.payloads import (
     as_object,
     as_text,
     dig,
@@ -18,7 +18,7 @@ from .payloads import (
     text_at,
     without,
 )
-from .signing import Timed
+from .kit.signing import Timed
 
 _SENT_AT = "webhookTimestamp"
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
-from .. import exact_json
 from ..errors import InvalidSignature, NotAnEvent
-from .base import Delivery, ParsedEvent
-from .compound_ids import compound_id
-from .envelope import Envelope
-from .payloads import as_object, dig, payload_digest, text_at, without
-from .signing import Timed, mac, matches
-from .skimming import is_crowded, skim
+from ..model import exact_json
+from .kit.base import Delivery, ParsedEvent
+from .kit.compound_ids import compound_id
+from .kit.envelope import Envelope
+from .kit.payloads import as_object, dig, payload_digest, text_at, without
+from .kit.signing import Timed, mac, matches
+from .kit.skimming import is_crowded, skim
 
 _BLOCK = [f"signature.{it}" for it in ("timestamp", "token", "signature", "parent-signature")]
 

@@ -7,13 +7,24 @@ from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ..credentials import Secret, handles_secrets
 from ..errors import ConfigurationError, InvalidSignature, NotAnEvent
-from .base import MAX_BATCH, MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
-from .batches import batch_json, each_of
-from .body_hmac import BodySigned
-from .compound_ids import compound_id
-from .corrected_ids import CorrectedIds
+from ..model.credentials import Secret, handles_secrets
+from .kit.base import MAX_BATCH, MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.body_hmac import BodySigned
+from .kit.compound_ids import compound_id
+from .kit.corrected_ids import CorrectedIds
+from .kit.payloads import (
+    as_object,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    resource,
+    text_at,
+    without,
+)
 from .meta_bodies import (
     CHANGE,
     ENTRY,
@@ -24,17 +35,6 @@ from .meta_bodies import (
     message_id,
     place_of,
     split_entry,
-)
-from .payloads import (
-    as_object,
-    dig,
-    moment,
-    overlay,
-    payload_digest,
-    required,
-    resource,
-    text_at,
-    without,
 )
 
 _EVERY_PLACE = [it.replace(".0", ".*") for it in (MESSAGE, STATUS, MESSAGING, STANDBY)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .payloads import dig, overlay, text_at, without
+from .kit.payloads import dig, overlay, text_at, without
 
 # Where a body can hold an event, innermost first.
 MESSAGE = "entry.0.changes.0.value.messages.0"

@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..errors import InvalidSignature
-from .base import Delivery
-from .body_hmac import BodySigned
-from .envelope import Envelope
-from .payloads import dig, without
-from .signing import matches
+from .kit.base import Delivery
+from .kit.body_hmac import BodySigned
+from .kit.envelope import Envelope
+from .kit.payloads import dig, without
+from .kit.signing import matches
 
 
 class Mollie(BodySigned, Envelope):

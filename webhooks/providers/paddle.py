@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .envelope import Envelope
-from .payloads import without
-from .stamped_hmac import StampSigned
+from .kit.envelope import Envelope
+from .kit.payloads import without
+from .kit.stamped_hmac import StampSigned
 
 
 class Paddle(StampSigned, Envelope):

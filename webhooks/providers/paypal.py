@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from .base import Delivery
-from .certificates import CertificateSigned
-from .envelope import Envelope
+from .kit.base import Delivery
+from .kit.certificates import CertificateSigned
+from .kit.envelope import Envelope
 
 _ID = "PayPal-Transmission-Id"
 _TIME = "PayPal-Transmission-Time"

@@ -2,9 +2,18 @@
 
 from typing import Any
 
-from .base import Delivery, ParsedEvent, json_delivery
-from .body_hmac import BodySigned
-from .payloads import as_object, as_text, dig, moment, overlay, payload_digest, required, text_at
+from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.body_hmac import BodySigned
+from .kit.payloads import (
+    as_object,
+    as_text,
+    dig,
+    moment,
+    overlay,
+    payload_digest,
+    required,
+    text_at,
+)
 
 
 class Razorpay(BodySigned):

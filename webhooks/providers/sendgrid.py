@@ -8,11 +8,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
 
-from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .batches import batch_json, each_of
-from .payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
-from .signing import decode, decoded, encode
-from .vendor_signed import VendorSigned
+from .kit.base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
+from .kit.signing import decode, decoded, encode
+from .kit.vendor_signed import VendorSigned
 
 _SIGNATURE = "X-Twilio-Email-Event-Webhook-Signature"
 _TIME = "X-Twilio-Email-Event-Webhook-Timestamp"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .base import Delivery, ParsedEvent, json_delivery
-from .body_hmac import BodySigned
-from .payloads import as_object, moment, required_header
+from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.body_hmac import BodySigned
+from .kit.payloads import as_object, moment, required_header
 
 _ID = "X-Shopify-Webhook-Id"
 _TOPIC = "X-Shopify-Topic"

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from ..errors import NotAnEvent
-from .base import Answer, Delivery, ParsedEvent, json_delivery
-from .payloads import (
+from .kit.base import Answer, Delivery, ParsedEvent, json_delivery
+from .kit.payloads import (
     as_object,
     dig,
     moment,
@@ -16,7 +16,7 @@ from .payloads import (
     text_at,
     without,
 )
-from .v0_hmac import V0Signed
+from .kit.v0_hmac import V0Signed
 
 _CALLBACK = "event_callback"
 _HANDSHAKE = "url_verification"

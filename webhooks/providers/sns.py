@@ -8,13 +8,13 @@ from typing import Any
 
 from cryptography.hazmat.primitives.hashes import SHA1, SHA256, HashAlgorithm
 
-from .. import exact_json
 from ..errors import InvalidSignature, NotAnEvent
-from .base import Answer, Defect, Delivery, ParsedEvent
-from .certificates import CertificateSigned, check_url, fetch
-from .envelope import Envelope
-from .payloads import as_object, dig, text_at
-from .skimming import is_crowded, skim
+from ..model import exact_json
+from .kit.base import Answer, Defect, Delivery, ParsedEvent
+from .kit.certificates import CertificateSigned, check_url, fetch
+from .kit.envelope import Envelope
+from .kit.payloads import as_object, dig, text_at
+from .kit.skimming import is_crowded, skim
 
 _TOPIC = re.compile(
     r"arn:(?P<partition>aws|aws-cn|aws-us-gov):sns:(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+)"

@@ -1,9 +1,9 @@
 """https://developer.squareup.com/docs/webhooks/troubleshooting"""
 
-from .base import Delivery
-from .body_hmac import BodySigned
-from .envelope import Envelope
-from .signing import mac
+from .kit.base import Delivery
+from .kit.body_hmac import BodySigned
+from .kit.envelope import Envelope
+from .kit.signing import mac
 
 
 class Square(BodySigned, Envelope):

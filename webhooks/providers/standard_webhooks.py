@@ -8,9 +8,9 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ..errors import CannotSign, NotAnEvent
-from .base import Answer, Delivery, ParsedEvent, Provider, json_delivery
-from .payloads import dig, moment, overlay, required_header, resource, text_at
-from .signing import Timed, decode, decoded, ed25519_signed, encode, labelled, mac, matches
+from .kit.base import Answer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.payloads import dig, moment, overlay, required_header, resource, text_at
+from .kit.signing import Timed, decode, decoded, ed25519_signed, encode, labelled, mac, matches
 
 _PUBLIC = "whpk_"
 # Checking one costs a pass over the body, and a sender in rotation needs only two.

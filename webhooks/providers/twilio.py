@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 from ..errors import InvalidSignature, NotAnEvent
-from .base import Answer, Defect, Delivery, ParsedEvent, json_delivery
-from .batches import batch_json, each_of
-from .compound_ids import compound_id
-from .corrected_ids import CorrectedIds
-from .envelope import Envelope
-from .payloads import overlay, payload_digest, text_at, without
-from .signing import encode, labelled, mac, matches
+from .kit.base import Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.compound_ids import compound_id
+from .kit.corrected_ids import CorrectedIds
+from .kit.envelope import Envelope
+from .kit.payloads import overlay, payload_digest, text_at, without
+from .kit.signing import encode, labelled, mac, matches
 
 _HEADER = "X-Twilio-Signature"
 _SETTINGS = "X-Twilio-Webhooks-Signature-Settings"

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from ..errors import NotAnEvent
-from .base import Answer, Delivery, ParsedEvent, json_delivery
-from .payloads import as_object, dig, moment, overlay, payload_digest, required, resource
-from .signing import mac
-from .v0_hmac import V0Signed
+from .kit.base import Answer, Delivery, ParsedEvent, json_delivery
+from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, resource
+from .kit.signing import mac
+from .kit.v0_hmac import V0Signed
 
 _HANDSHAKE = "endpoint.url_validation"
 

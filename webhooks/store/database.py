@@ -7,11 +7,11 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ..errors import ConfigurationError, Unavailable
-from ..logs import log
+from ..model.logs import log
 from . import listeners, schema
 from .activity import activity_of, holds_writes
+from .connection import AppsLink, Link
 from .dialects import Dialect, Scope, Standing, describe, dialect_of
-from .link import AppsLink, Link
 from .private import connections_of, take_from
 from .sessions import Sessions
 from .transaction import Transaction, current_transaction

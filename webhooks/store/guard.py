@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 import sqlalchemy as sa
 
 from .activity import ends_a_savepoint, is_opaque, rolls_back
+from .connection import Link
 from .dialects import Standing, describe, driver
-from .link import Link
 from .sessions import Sessions
 
 _SECOND = "A second Session or connection"

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from ..events import digest
-from ..records import now
-from .link import Link
+from ..model.events import digest
+from ..model.records import now
+from .connection import Link
 from .tables import keys
 
 _THIS = keys.c.digest == sa.bindparam("key")

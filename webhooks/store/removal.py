@@ -6,9 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..records import FINISHED, State, now
+from ..model.records import FINISHED, State, now
+from .connection import Link
 from .database import Database
-from .link import Link
 from .search import Position, after_position
 from .tables import events, failures, horizons, keys, pieces
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..credentials import storable
-from ..records import Content, Outcome, Record, State
-from .link import Link
+from ..model.credentials import storable
+from ..model.records import Content, Outcome, Record, State
+from .connection import Link
 from .tables import events, pieces
 
 # Far below MySQL's packet limit, even after a driver has doubled it by escaping.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from ..events import key_prefix
-from ..records import Record, Selection, State
+from ..model.events import key_prefix
+from ..model.records import Record, Selection, State
 from . import rows
 from .columns import escape
 from .database import Database

@@ -14,9 +14,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
 from .activity import activity_of, holds_writes
+from .connection import Link
 from .dialects import Standing
 from .guard import Guard
-from .link import Link
 from .private import replace_options
 from .sessions import Sessions
 

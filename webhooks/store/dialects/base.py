@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ...events import digest
+from ...model.events import digest
 from .. import prepared
 from ..private import raise_wrapped
 

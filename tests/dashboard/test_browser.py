@@ -1,0 +1,55 @@
+"""The dashboard in headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from webhooks.dashboard import Dashboard
+
+from ..support.services import missing
+from ..support.shop import stripe_event
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        missing("chromium", "is not on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser.new_page()
+        browser.close()
+
+
+def test_a_failed_event_is_found_read_and_replayed(lite, serve, page):
+    lite.ledger()
+    lite.app.register_blueprint(Dashboard(lite.hooks, authorize=lambda: True), url_prefix="/admin")
+    lite.broken, event_id = True, "evt_<img src=x>" + "0123456789" * 8
+    assert lite.deliver(stripe_event(event_id)).status_code == 500
+    lite.broken = False
+    complaints = []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.set_viewport_size({"width": 360, "height": 700})
+    expect.set_options(timeout=60_000)
+
+    def fits():
+        return page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    page.goto(f"{serve(lite)}/admin/")
+    assert fits()
+    page.get_by_role("searchbox").fill(event_id)
+    page.keyboard.press("Enter")
+    link = page.get_by_role("table").get_by_role("link")
+    expect(link).to_contain_text("evt_<img src=x>")
+    assert fits()
+    link.click()
+    expect(page.get_by_label("Traceback")).to_contain_text("RuntimeError: the ledger is broken")
+    assert fits()
+    for notice in ("1 event replayed.", "1 event had nothing left to do."):
+        page.get_by_role("button", name="Replay").press("Enter")
+        expect(page.get_by_role("status")).to_have_text(notice)
+    expect(page.locator(".heading .badge")).to_have_text("done")
+    assert (lite.effects(), complaints) == ([event_id], [])

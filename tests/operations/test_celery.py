@@ -1,0 +1,86 @@
+"""The Celery sample, with a real worker on a real Redis."""
+
+import json
+import os
+import socket
+import uuid
+
+import pytest
+import redis
+import sqlalchemy as sa
+
+from ..support.servers import ROOT, eventually, gunicorn, post, process
+from ..support.services import missing
+from ..support.shop import SECRET
+
+BROKER = os.environ.get("WEBHOOKS_TEST_REDIS", "redis://127.0.0.1:6379/0")
+SAMPLE = json.loads((ROOT / "samples/events/stripe.json").read_text())
+APP = "samples.celery_shop"
+
+
+@pytest.fixture
+def broker():
+    client, queue = redis.Redis.from_url(BROKER), f"webhooks-test-{uuid.uuid4().hex}"
+    try:
+        client.ping()
+    except redis.ConnectionError:
+        missing("redis", "does not answer (WEBHOOKS_TEST_REDIS holds its URL)")
+    yield client, queue
+    client.delete(queue, f"_kombu.binding.{queue}")
+
+
+@pytest.fixture
+def env(broker, tmp_path):
+    url = f"sqlite:///{tmp_path}/shop.db"
+    return {
+        "DATABASE_URL": url,
+        "BROKER_URL": BROKER,
+        "QUEUE": broker[1],
+        "WEBHOOKS_STRIPE_SECRET": SECRET,
+    }
+
+
+def credits(env):
+    with sa.create_engine(env["DATABASE_URL"], poolclass=sa.NullPool).connect() as connection:
+        return connection.scalars(sa.text("SELECT cents FROM credits")).all()
+
+
+def work(env):
+    with process("flask", "--app", APP, "webhooks", "work", "--burst", env=env) as child:
+        assert child.wait(60) == 0
+
+
+def test_a_task_delivered_twice_gives_one_effect(broker, env, tmp_path):
+    client, queue = broker
+    with gunicorn(f"{APP}:app", env, workers=1) as server:
+        assert [post(f"{server}/webhooks/stripe", SAMPLE).status_code for _ in range(2)] == [
+            200
+        ] * 2
+    assert (client.llen(queue), credits(env)) == (2, [])
+    log = tmp_path / "celery.log"
+    log.touch()
+    options = ["--concurrency", 2, "--loglevel", "INFO", "--logfile", log, "--without-mingle"]
+    with process(
+        "celery", "--app", f"{APP}:celery", "worker", *options, "--without-gossip", env=env
+    ):
+        eventually(lambda: log.read_text().count("'done'") == 2)
+    assert credits(env) == [4200]
+
+
+def test_a_lost_task_is_picked_up_by_work(broker, env):
+    client, queue = broker
+    with gunicorn(f"{APP}:app", env, workers=1) as server:
+        assert post(f"{server}/webhooks/stripe", SAMPLE).status_code == 200
+    assert client.delete(queue) == 1
+    work(env)
+    assert credits(env) == [4200]
+
+
+def test_with_the_broker_down_the_sender_gets_503_and_work_finishes(env):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        env["BROKER_URL"] = f"redis://127.0.0.1:{unanswered.getsockname()[1]}/0"
+        with gunicorn(f"{APP}:app", env, workers=1) as server:
+            assert post(f"{server}/webhooks/stripe", SAMPLE).status_code == 503
+    work(env)
+    assert credits(env) == [4200]

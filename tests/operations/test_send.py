@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import requests
+import responses
+
+from webhooks import providers
+from webhooks.operations import send
+
+from ..support.servers import ROOT
+from ..support.shop import stripe_event
+
+SAMPLE = str(ROOT / "samples/events/stripe.json")
+VENDOR_ONLY = {"PayPal", "SNS", "SendGrid", "Discord"}
+CLASSES = {name.lower(): name for name in providers.__all__}
+
+
+@pytest.mark.parametrize(
+    "sample", sorted((ROOT / "samples/events").iterdir()), ids=lambda it: it.stem
+)
+def test_every_sample_is_sent_or_refused_with_a_reason(lite, serve, sample, tmp_path):
+    name = CLASSES[sample.stem.replace("_", "")]
+    vectors = json.loads((ROOT / "tests/providers/vectors" / sample.name).read_text())
+    case = vectors["cases"][0]
+    secret = next(filter(None, map(case.get, ("secret", "webhook_id", "topic_arn", "public_key"))))
+    lite.ledger("it", getattr(providers, name)(), secret=secret)
+    options = ["--to", f"{serve(lite)}/webhooks/it?via=a%2Fb"]
+    typed = ["--type", "orders/paid"] if name in ("GitHub", "Shopify") else []
+    result = lite.cli("send", "it", str(sample), *options, *typed)
+    if name in VENDOR_ONLY:
+        assert (result.exit_code, "private key" in result.stderr) == (2, True)
+        return
+    assert result.exit_code == 0, result.output
+    effects = lite.effects()
+    (tmp_path / "export").write_text(lite.cli("export").stdout)
+    again = lite.cli("send", "it", str(tmp_path / "export"), *options)
+    assert again.stdout.count("(duplicate)") == len(effects) > 0, again.output
+    assert lite.effects() == effects
+
+
+def test_many_at_once_give_one_effect(lite, serve):
+    lite.ledger(secret=lambda tenant: f"secret of {tenant}")
+    url = f"{serve(lite)}/webhooks/stripe"
+    result = lite.cli("send", "stripe", SAMPLE, "--to", url, "--times", "8", "--tenant", "a b")
+    assert (result.exit_code, result.stdout.count("(duplicate)")) == (0, 7)
+    lite.cli("send", "stripe", SAMPLE, "--to", f"{url}/c", "--tenant", "c", "--id", "evt_other")
+    assert lite.effects() == ["evt_sample_payment_1", "evt_other"]
+
+
+@responses.activate
+@pytest.mark.parametrize(
+    ("answers", "status"),
+    [
+        ([409, 429, 503, requests.Timeout(), 200], 0),
+        ([500] * send.ATTEMPTS, 1),
+        ([requests.ConnectionError()] * send.ATTEMPTS, 1),
+        ([401], 1),
+        ([308], 1),
+    ],
+)
+def test_it_retries_what_a_provider_would(lite, monkeypatch, answers, status):
+    url, waits = "https://shop.example/webhooks/stripe", []
+    monkeypatch.setattr(send.time, "sleep", waits.append)
+    for each in answers:
+        responses.post(url, **{"status" if isinstance(each, int) else "body": each})
+    lite.source()
+    result = lite.cli("send", "stripe", "-", "--to", url, input=json.dumps(stripe_event()))
+    assert (result.exit_code, len(responses.calls)) == (status, len(answers))
+    assert waits == sorted(set(waits))
+    assert len(waits) == len(answers) - 1
+
+
+def test_what_the_body_does_not_hold_is_asked_for(lite):
+    lite.source("github", providers.GitHub())
+    result = lite.cli("send", "github", "-", "--to", "https://shop.example/", input="{}")
+    assert (result.exit_code, "--type" in result.stderr) == (1, True)

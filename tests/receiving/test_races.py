@@ -1,0 +1,74 @@
+"""Races and kills, under gunicorn with several workers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import requests
+
+from webhooks.store.connection import Link
+
+from ..support.servers import at_once, eventually, gunicorn, post
+from ..support.shop import stripe_event
+
+
+def test_simultaneous_copies_give_one_effect(shop, server):
+    shop.source()
+    for number in range(3):
+        copy = partial(post, f"{server}/webhooks/stripe", stripe_event(f"evt_{number}"))
+        statuses = {answer.status_code for answer in at_once([copy] * 32)}
+        assert {200} <= statuses <= {200, 409}
+    assert shop.effects() == ["evt_0", "evt_1", "evt_2"]
+
+
+def test_a_duplicate_does_not_wait_for_the_running_first(shop, server, tmp_path):
+    shop.source()
+    copy = partial(post, f"{server}/webhooks/stripe", stripe_event(wait="handler"))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(copy)
+        eventually((tmp_path / "evt_1.handler").exists)
+        duplicates = at_once([copy] * 31)
+        (tmp_path / "evt_1.go").touch()
+    assert {(each.status_code, each.headers["Retry-After"]) for each in duplicates} == {(409, "1")}
+    assert first.result().status_code == 200
+    assert (shop.effects(), shop.show()["attempts"]) == (["evt_1"], 1)
+
+
+def test_different_events_at_once_on_an_empty_database(empty_url, make_shop, served_env):
+    ids = [f"evt_{number:02}" for number in range(32)]
+    with gunicorn("tests.support.served:app", served_env(empty_url), workers=4) as server:
+        url = f"{server}/webhooks/stripe"
+        answers = at_once(partial(post, url, stripe_event(each)) for each in ids)
+    assert [answer.status_code for answer in answers] == [200] * 32
+    assert sorted(make_shop(empty_url).effects()) == ids
+
+
+@pytest.mark.parametrize(("point", "left"), [("handler", []), ("committed", ["evt_1"])])
+def test_a_kill_leaves_all_or_nothing_and_the_redelivery_one_effect(shop, server, point, left):
+    shop.source()
+    deliver = partial(post, f"{server}/webhooks/stripe", stripe_event(die=point))
+    assert deliver() is None
+    assert shop.effects() == left
+    eventually(lambda: deliver().status_code == 200)
+    assert shop.effects() == ["evt_1"]
+    assert shop.show()["attempts"] == (1 if left else 2)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_chunked_body_over_the_limit_is_refused(server):
+    chunks = (b" " * 65536 for _ in range(81))
+    assert requests.post(f"{server}/webhooks/stripe", data=chunks, timeout=60).status_code == 413
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_even_a_failed_lock_gives_no_second_effect(shop, monkeypatch):
+    monkeypatch.setattr(Link, "_take", lambda self, key: None)
+
+    @shop.source().on("*")
+    def handler(event):
+        shop.write(f"attempt {event.attempt}")
+        if event.attempt == 1:
+            assert at_once([shop.deliver])[0].status_code == 200
+
+    assert shop.deliver().status_code == 200
+    assert shop.effects() == ["attempt 2"]

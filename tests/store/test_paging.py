@@ -1,0 +1,64 @@
+import pytest
+import sqlalchemy as sa
+
+from benchmarks.stock import fill
+from webhooks.model.records import Selection, State, now
+from webhooks.runtime import runtimes
+from webhooks.store import removal, search
+
+EVENTS = 3000
+
+
+def listing(state, newest_first=False, **filters):
+    selection = Selection(sources=("stripe",), states=(state,), **filters)
+    return lambda database: sum(
+        1 for _ in search.find(database, selection, newest_first=newest_first)
+    )
+
+
+def due(database):
+    return sum(map(len, search.due(database, ["stripe"], now())))
+
+
+def prune(database):
+    return sum(removal.drop_ids(database, "stripe", now()))
+
+
+def rows_read(plan):
+    return max([plan["Actual Rows"], *map(rows_read, plan.get("Plans", []))])
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+@pytest.mark.parametrize(
+    ("state", "walk"),
+    [
+        ("done", prune),
+        ("pending", due),
+        ("failed", due),
+        ("failed", listing(State.FAILED)),
+        ("dead", listing(State.DEAD, newest_first=True)),
+        ("dead", listing(State.DEAD, types=("payment_intent.succeeded",))),
+    ],
+)
+def test_a_page_reads_no_further_when_an_incident_has_outdated_the_statistics(
+    empty_url, make_shop, state, walk
+):
+    shop = make_shop(empty_url)
+    shop.ledger()
+    shop.cli("migrate")
+    fill(empty_url, EVENTS, lambda number: State.DEAD if state == "done" else State.DONE)
+    database = runtimes(shop.app)[shop.hooks].database
+    with database.engine.begin() as connection:
+        change = "UPDATE webhooks_events SET state = :state, due_at = received_at"
+        connection.execute(sa.text(change), {"state": state})
+    pages = []
+
+    @sa.event.listens_for(database.engine, "before_cursor_execute")
+    def explain(connection, cursor, statement, parameters, *_):
+        if "ORDER BY" in statement:
+            cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", parameters)
+            pages.append(rows_read(cursor.fetchone()[0][0]["Plan"]))
+
+    with shop.app.app_context():
+        assert walk(database) == EVENTS
+    assert max(pages) <= search.PAGE

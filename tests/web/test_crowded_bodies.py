@@ -1,0 +1,132 @@
+"""A body of very many tiny values is refused before it is parsed, unless it is honest."""
+
+import json
+import tracemalloc
+from urllib.parse import parse_qsl
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from webhooks import providers
+from webhooks.errors import NotAnEvent
+from webhooks.operations import signer
+from webhooks.providers import Delivery
+from webhooks.providers.kit.skimming import skim
+
+from ..support.servers import ROOT
+from ..support.strategies import any_json
+
+CROWD = "{}," * 300_000 + "{}"
+SECRETS = {
+    "SNS": "arn:aws:sns:us-east-1:123456789012:orders",
+    "SendGrid": providers.SendGrid()._stand_in("")[1],
+}
+
+
+def add_source(shop, name):
+    return shop.source("source", getattr(providers, name)(), secret=SECRETS.get(name, "abcdef"))
+
+
+def sample(name):
+    return json.loads((ROOT / f"samples/events/{name.lower()}.json").read_text())
+
+
+def status_in_little_memory(post, body):
+    post("")  # the first request sets the app up
+    tracemalloc.start()
+    try:
+        status = post(body).status_code
+        assert tracemalloc.get_traced_memory()[1] < 12 * len(body)
+    finally:
+        tracemalloc.stop()
+    return status
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("HubSpot", "[*]"),
+        ("SendGrid", "[*]"),
+        ("Twilio", "[*]"),
+        ("GoCardless", '{"meta": {"a": "]"}, "events": [*]}'),
+        ("Meta", '{"entry": [*]}'),
+        ("Meta", '{"entry": [{}, {"messaging": [*]}]}'),
+        ("Meta", '{"entry": [{"changes": [{"value": {"statuses": [*]}}]}]}'),
+    ],
+)
+def test_a_signed_batch_of_far_too_many(lite, name, shape):
+    add_source(lite, name)
+    body = shape.replace("*", CROWD)
+    assert status_in_little_memory(lambda it: lite.deliver(it, "source"), body) == 413
+    assert lite.states() == {}
+
+
+def test_too_many_after_an_item_that_adyen_signed(lite):
+    add_source(lite, "Adyen")
+    adyen = providers.Adyen()
+    signed = adyen.sign(signer.unsigned(adyen, sample("Adyen")), "abcdef").json
+    body = f'{{"notificationItems": [{json.dumps(signed["notificationItems"][0])}, {CROWD}]}}'
+    post = lambda it: lite.client.post("/webhooks/source", data=it)  # noqa: E731
+    assert status_in_little_memory(post, body) == 413
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("Mailgun", '{"event-data": [*], "signature": {"token": "a", "signature": "00"}}'),
+        ("Mailgun", '{"signature": {"token": [*]}}'),
+        ("Mailgun", "[*"),
+        ("Adyen", '{"notificationItems": [*]}'),
+        ("SNS", '{"Signature": "a", "Message": [*]}'),
+        ("Braintree", "bt_signature=a&bt_payload=*"),
+        ("Twilio", "Body=*"),
+    ],
+)
+def test_a_strangers_large_body(lite, name, body):
+    add_source(lite, name)
+    body = body.replace("*", "%41" * 300_000 if "=" in body else CROWD)
+
+    def post(data):
+        return lite.client.post("/webhooks/source", data=data, headers={"X-Twilio-Signature": "a"})
+
+    assert status_in_little_memory(post, body) == 401
+
+
+@pytest.mark.parametrize("name", ["Mailgun", "Adyen", "SNS", "HubSpot", "GoCardless", "Meta"])
+def test_an_honest_large_body_is_accepted(lite, name):
+    seen = []
+    add_source(lite, name).on("*")(seen.append)
+    payload = sample(name)
+    holder = payload[0] if isinstance(payload, list) else payload
+    if name == "Adyen":
+        holder = payload["notificationItems"][0]["NotificationRequestItem"]
+    holder["bulk"] = [{"signature": '"]}\\'}] * 30_000
+    assert lite.deliver(payload, "source").status_code == 200
+    assert seen
+
+
+def test_a_full_batch_is_parsed_even_with_an_element_that_is_too_deep():
+    event = json.dumps(sample("HubSpot")[0])
+    for first in (event, "[" * 150 + "]" * 150):
+        body = f"[{first}{f',{event}' * 9_999}]".encode()
+        assert len(providers.HubSpot().parse(Delivery(body))) == 10_000
+
+
+@given(any_json, any_json, st.text(), st.sampled_from([None, 1]))
+def test_a_skim_finds_what_the_parser_would(before, after, wanted, indent):
+    document = {"x": before, "a": [{"y": after, "b": wanted}, after], "z": after}
+    body = json.dumps(document, indent=indent).encode()
+    assert skim(body, "a.0.b") == {"a": [{"b": wanted}]}
+    with pytest.raises(NotAnEvent):
+        skim(body[:-1], "a.0.b")
+
+
+@given(st.lists(st.sampled_from(["%", "%C3", "%A9", "%e2", "4", "é", "+", "&", "=", "\n"])))
+def test_a_form_is_read_as_the_standard_library_reads_it(parts):
+    text = "".join(parts)
+    assert Delivery(text.encode()).form == parse_qsl(text, keep_blank_values=True)
+
+
+def test_a_long_field_is_unescaped_whole():
+    assert Delivery(b"a=" + b"%E2%82%AC" * 30_000).form == [("a", "€" * 30_000)]

@@ -1,0 +1,82 @@
+"""Finding the database that an app means us to use."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from flask import Flask, appcontext_pushed
+
+from ..errors import ConfigurationError
+from ..model.credentials import handles_secrets
+from ..model.settings import Settings
+from ..store import listeners
+from ..store.database import Database
+from ..store.dialects import own_engine
+from ..store.sessions import Sessions, sessions_of
+
+_DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
+
+
+def open_database(app: Flask, db: object, settings: Settings) -> Database:
+    """Needs an app context. It opens no connection."""
+    apps_own = None
+    with suppress(ConfigurationError):  # it has no extension, or one that we could not use
+        apps_own = sessions_of(app.extensions.get("sqlalchemy"))
+    sessions = sessions_of(_default(app, apps_own) if db is None else db)
+    is_apps_own = apps_own and sessions.get_usual and apps_own.factory is sessions.factory
+    bystander = None if is_apps_own else apps_own
+    return Database(sessions, auto_migrate=settings.auto_migrate, bystander=bystander)
+
+
+def listen_early(app: Flask, db: object) -> None:
+    """The app's Session may write before our first use, and ``once()`` must know that it has."""
+
+    def listen(*_: object, **details: object) -> None:
+        # The extension may not be set up yet, or may need a context. Then the next context tries.
+        with suppress(ConfigurationError, RuntimeError):
+            listeners.watch(sessions_of(app.extensions.get("sqlalchemy") if db is None else db))
+            appcontext_pushed.disconnect(listen, app)
+
+    appcontext_pushed.connect(listen, app, weak=False)
+    listen()
+
+
+@handles_secrets
+def _default(app: Flask, apps_own: Sessions | None) -> Any:
+    extension = app.extensions.get("sqlalchemy")
+    if given := app.config.get("WEBHOOKS_DATABASE_URL"):
+        try:
+            url = sa.make_url(given)
+            if apps_own and _is_same_database(url, apps_own.engine.url, app.instance_path):
+                return extension
+            return own_engine(url)
+        except (sa.exc.ArgumentError, ImportError) as error:
+            raise ConfigurationError(f"WEBHOOKS_DATABASE_URL is unusable: {error}") from None
+    if extension:
+        return extension
+    os.makedirs(app.instance_path, exist_ok=True)
+    path = os.path.join(app.instance_path, "webhooks.db")
+    return own_engine(sa.URL.create("sqlite", database=path))
+
+
+def _is_same_database(ours: sa.URL, apps: sa.URL, instance_folder: str) -> bool:
+    if {ours.get_backend_name(), apps.get_backend_name()} != {"sqlite"}:
+        return _address(ours) == _address(apps)
+    path, apps_path = ours.database or ":memory:", apps.database or ":memory:"
+    if ":memory:" in (path, apps_path):
+        return path == apps_path
+    # The extension looks for a relative path in the instance folder. A file that the same path
+    # names in the working folder may hold events already, so it stays in use.
+    if not os.path.exists(path):
+        path = os.path.join(instance_folder, path)
+    return os.path.realpath(path) == os.path.realpath(apps_path)
+
+
+def _address(url: sa.URL) -> tuple[object, ...]:
+    """All that can decide which tables a connection finds. The driver and the password cannot."""
+    backend = url.get_backend_name().replace("mariadb", "mysql")
+    # Flask-SQLAlchemy adds a charset to MySQL's URLs.
+    query = {name: value for name, value in url.query.items() if name != "charset"}
+    port = url.port or _DEFAULT_PORTS.get(backend)
+    return backend, url.host, port, url.database, url.username, query

@@ -1,0 +1,1 @@
+"""Plain data and functions, which know nothing of Flask or SQL."""

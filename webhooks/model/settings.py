@@ -1,0 +1,95 @@
+"""The ``WEBHOOKS_*`` settings of one app."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+from ..errors import ConfigurationError
+from .backoff import backoff, longest_backoff
+from .text import span
+
+_LONGEST = timedelta(days=365 * 200)
+
+
+def duration(value: object, name: str) -> timedelta:
+    """Seconds or a ``timedelta``. "For ever" is cut to what dates can hold."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if not seconds >= 0:
+        raise ConfigurationError(f"{name} must be seconds or a timedelta from 0 up, not {value!r}.")
+    return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
+
+
+def _count(value: object, name: str) -> int:
+    number = _number(value)
+    if not (number >= 1 and number.is_integer()):
+        raise ConfigurationError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return int(number)
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _switch(value: object, name: str) -> bool:
+    if value not in (True, False):
+        raise ConfigurationError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    auto_migrate: bool = True
+    max_attempts: int = 30
+    retry_base: timedelta = timedelta(seconds=1)
+    retry_cap: timedelta = timedelta(hours=6)
+    keep_payloads: timedelta = timedelta(days=30)
+    keep_ids: timedelta = timedelta(days=120)
+    max_body_bytes: int | None = None
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> Self:
+        return cls(
+            **{
+                field: convert(config[name], name)
+                for field, name, convert in _FIELDS
+                if config.get(name) is not None
+            }
+        )
+
+    def wait_after(self, attempts: int) -> timedelta:
+        base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
+        return timedelta(seconds=backoff(attempts, base, cap))
+
+    def problems(self) -> Iterator[str]:
+        """Values that are accepted, but with which a handler can take effect twice."""
+        base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
+        wait = timedelta(seconds=longest_backoff(self.max_attempts - 1, base, cap))
+        if not self.keep_ids:
+            effect = "so once= and latest= are switched off"
+        elif self.keep_ids < wait:
+            effect = f"so once= and latest= forget their keys while a retry waits {span(wait)}"
+        else:
+            return
+        yield (
+            f"WEBHOOKS_KEEP_IDS is {span(self.keep_ids)}, {effect}, and a redelivery after a prune "
+            "runs again. Set it, in seconds, above the time for which your providers resend."
+        )
+
+
+_FIELDS: list[tuple[str, str, Any]] = [
+    (field, f"WEBHOOKS_{field.upper()}", convert)
+    for field, convert in {
+        "auto_migrate": _switch,
+        "max_attempts": _count,
+        "retry_base": duration,
+        "retry_cap": duration,
+        "keep_payloads": duration,
+        "keep_ids": duration,
+        "max_body_bytes": _count,
+    }.items()
+]

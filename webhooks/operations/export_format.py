@@ -1,0 +1,99 @@
+"""The export format: one JSON object a line, each with the format's name and version."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import NotAnEvent
+from ..model import exact_json
+from ..model.events import is_key
+from ..model.records import Record, State
+from ..providers.kit.base import Defect, ParsedEvent
+from ..providers.kit.payloads import moment
+from ..receiving.arrivals import Arrival, arrival, without_credentials
+from ..running.channel import Channel
+
+FORMAT = "flask-webhook-inbox"
+VERSION = 1
+
+
+class Exported(NamedTuple):
+    arrival: Arrival
+    state: State
+
+
+def export_line(record: Record) -> str:
+    line: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "source": record.source,
+        "tenant": record.tenant,
+        "id": record.id,
+        "type": record.type,
+        "state": record.state.value,
+        "attempts": record.attempts,
+        "occurred_at": record.occurred_at and record.occurred_at.isoformat(),
+        "received_at": record.received_at.isoformat(),
+    }
+    if record.defect:
+        line["defect"] = record.defect
+    if record.content:
+        line["headers"] = record.content.headers
+        line["payload"] = exact_json.loads(record.content.payload)
+    else:
+        line["digest"] = record.digest
+    return exact_json.dumps(line)
+
+
+def is_export(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Exported:
+    """Raises :class:`NotAnEvent`, naming what is wrong with the line."""
+    if line.get("version") != VERSION:
+        raise NotAnEvent(
+            f"its export format version is {line.get('version')!r} and this release reads "
+            f"version {VERSION}; for a later one, upgrade the package"
+        )
+    source = _field(line, "source", str)
+    if source not in channels:
+        raise NotAnEvent(f"this app has no source named {source!r}")
+    channel, received_at = channels[source], moment(line.get("received_at"))
+    if received_at is None:
+        raise NotAnEvent("its 'received_at' is not a time")
+    if _field(line, "state", str) not in list(State):
+        raise NotAnEvent(f"its 'state' is not one of {', '.join(State)}")
+    headers = _field(line, "headers", dict | None) or {}
+    if not all(isinstance(value, str) for value in headers.values()):
+        raise NotAnEvent("its 'headers' must all be text")
+    defect, pruned = _field(line, "defect", str | None), "payload" not in line
+    if pruned and not is_key(line.get("digest")):
+        raise NotAnEvent("it has no 'payload'")
+    element: ParsedEvent | Defect = ParsedEvent(
+        _field(line, "id", str),
+        _field(line, "type", str),
+        line.get("payload", {}),
+        moment(line.get("occurred_at")),
+    )
+    if defect and not pruned:
+        element = Defect(line["payload"], defect)
+    tenant = _field(line, "tenant", str | None) or None
+    found = arrival(
+        channel,
+        element,
+        tenant,
+        received_at,
+        lambda: without_credentials(headers, channel.provider),
+    )
+    state = State(line["state"])
+    if pruned:
+        found.digest, found.pruned = line["digest"], True
+    if pruned or state is State.DISCARDED:
+        found.finished_as = state if state in (State.DONE, State.IGNORED) else State.DISCARDED
+    return Exported(found, state)
+
+
+def _field(line: dict[str, Any], name: str, kind: Any) -> Any:
+    if not isinstance(line.get(name), kind):
+        raise NotAnEvent(f"its {name!r} is missing or of the wrong type")
+    return line.get(name)

@@ -1,0 +1,41 @@
+"""What ``check`` complains of, in the stored events."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from ..model.records import State, now
+from ..model.settings import Settings
+from ..model.text import counted, span
+from ..store import counts, removal
+from ..store.database import Database
+
+#: How long past its due time an event may wait before that means that no worker is running.
+OVERDUE_AFTER = timedelta(minutes=10)
+
+
+def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
+    """Each names what is wrong and the command that deals with it."""
+    with database.reading() as link:
+        numbers = counts.by_state(link, sources, (State.DEAD, State.CONFLICT))
+        overdue = {name: counts.due_before(link, name, now() - OVERDUE_AFTER) for name in sources}
+        unpruned = removal.anything_older(
+            link,
+            sources,
+            ids=now() - _with_grace(settings.keep_ids),
+            payloads=now() - _with_grace(settings.keep_payloads),
+            expiry=now() - timedelta(days=1),
+        )
+    for name in sources:
+        if dead := numbers[name, State.DEAD]:
+            yield f"{name}: {counted(dead, 'dead event')}. Use `replay` or `discard`."
+        if conflicts := numbers[name, State.CONFLICT]:
+            yield f"{name}: {counted(conflicts, 'conflict')}. Use `show`, then `discard`."
+        if overdue[name]:
+            late = f"{counted(overdue[name], 'event')} overdue by more than {span(OVERDUE_AFTER)}"
+            yield f"{name}: {late}. Is `work` running?"
+    if unpruned:
+        yield "Pruning is overdue. Run `work`, or `prune` on a schedule."
+
+
+def _with_grace(keep: timedelta) -> timedelta:
+    return keep + min(keep / 10, timedelta(days=1))

@@ -1,0 +1,173 @@
+"""Storing and running the events in a file: our exports, or a provider's own JSON."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ..errors import CallbackFailed, NotAnEvent
+from ..model.exact_json import plain
+from ..model.records import Record, Selection, State
+from ..receiving.arrivals import Arrival, arrivals_in
+from ..receiving.former_ids import under_stored_ids
+from ..receiving.inbox import Inbox, provider_sees_no_difference
+from ..running.channel import Channel
+from ..running.failures import summary
+from ..running.plans import Plan
+from ..store import removal, search
+from .export_format import is_export, read_export
+from .json_stream import Broken, Document
+from .replay import LEFT_OUT, Report, replay_one
+
+_EVENTS_A_COMMIT = 200
+_CHARACTERS_A_COMMIT = 4_000_000
+_LIST_FIELDS = {"object", "data", "has_more", "url", "next_page_url", "previous_page_url"}
+
+
+class _Candidate(NamedTuple):
+    arrival: Arrival
+    #: As it would be stored, if it is new.
+    record: Record
+    #: Since when it has existed, if that is known.
+    since: datetime | None
+
+
+@dataclass(frozen=True)
+class Importer:
+    inbox: Inbox
+    channels: Mapping[str, Channel]
+    selection: Selection
+    #: Whose own JSON the file holds, where it is not an export.
+    channel: Channel | None
+    plan: Plan
+    #: Also take events that may have run before their IDs were pruned.
+    admit_old: bool
+    dry_run: bool
+
+    def run(self, documents: Iterable[Document | Broken]) -> Iterator[Report | Broken]:
+        waiting: list[_Candidate] = []
+        size = 0
+        for each in self._candidates(documents):
+            if not isinstance(each, _Candidate):
+                yield each
+                continue
+            waiting.append(each)
+            size += len(each.record.content.payload) if each.record.content else 0
+            if len(waiting) >= _EVENTS_A_COMMIT or size > _CHARACTERS_A_COMMIT:
+                yield from self._store_and_run(waiting)
+                waiting, size = [], 0
+        yield from self._store_and_run(waiting)
+
+    def _candidates(
+        self, documents: Iterable[Document | Broken]
+    ) -> Iterator[_Candidate | Report | Broken]:
+        for document in documents:
+            if isinstance(document, Broken):
+                yield document
+                continue
+            for value in listed(document.value):
+                try:
+                    yield from self._chosen(value)
+                except NotAnEvent as error:
+                    yield Broken(document.line, str(error))
+                except CallbackFailed as error:
+                    yield Broken(document.line, f"{error} {summary(error.__cause__ or error)}")
+
+    def _chosen(self, value: Any) -> Iterator[_Candidate | Report]:
+        found: list[tuple[Arrival, Record, datetime | None]]
+        if is_export(value):
+            arrival, state = read_export(value, self.channels)
+            found = [(arrival, replace(arrival.record(), state=state), arrival.received_at)]
+        else:
+            # It was never received, so --since and --until go by when it occurred.
+            found = [
+                (
+                    it,
+                    replace(it.record(), received_at=it.parsed.occurred_at or it.received_at),
+                    it.parsed.occurred_at,
+                )
+                for it in self._providers_own(value)
+            ]
+        for arrival, as_filed, since in found:
+            if self.selection.matches(as_filed):
+                yield _Candidate(arrival, arrival.first_record(), since)
+            else:
+                yield Report(as_filed, LEFT_OUT)
+
+    def _providers_own(self, value: Any) -> list[Arrival]:
+        channel, tenant = self.channel, self.selection.tenant
+        if channel is None:
+            raise NotAnEvent("it is not from an export; name the provider's source with --source")
+        if callable(channel.secret) and not channel.secrets(tenant):
+            raise NotAnEvent(f"source {channel.name!r} needs a --tenant that it has a secret for")
+        delivery = channel.provider._compose(value, None, None)
+        try:
+            arrivals = arrivals_in(channel, delivery, tenant if callable(channel.secret) else None)
+        except NotAnEvent as error:
+            if "header" in str(error):
+                raise NotAnEvent(f"{error}: only `send --id` can add it") from None
+            raise
+        # A tenant that comes from a header is lost in a file, and the event would pass for new.
+        unowned = tuple(it.parsed.id for it in arrivals if channel.tenant and it.tenant is None)
+        namesakes = Selection(sources=(channel.name,), ids=unowned)
+        for record in search.find(self.inbox.dispatcher.database, namesakes) if unowned else ():
+            if record.tenant is not None:
+                raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
+        return list(under_stored_ids(self.inbox.dispatcher.database, arrivals))
+
+    def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:
+        if not candidates:
+            return
+        known = self._stored(candidates)
+        with self.inbox.dispatcher.database.connect() as link:
+            horizons = {} if self.admit_old else removal.horizons_of(link)
+        admitted = []
+        for each in candidates:
+            horizon = horizons.get(each.record.source)
+            may_have_run = horizon and not (each.since and each.since > horizon)
+            if may_have_run and each.record.key not in known:
+                detail = "it is older than IDs that were pruned, so it may have run; use --force"
+                yield Report(each.record, "too old", detail, ok=False)
+            else:
+                admitted.append(each)
+        if self.dry_run:
+            conflicts = [self._would_conflict(each, known) for each in admitted]
+        else:
+            admissions = self.inbox.admit([each.arrival for each in admitted])
+            conflicts = [admission.is_conflict for admission in admissions]
+            known = self._stored(admitted)
+        for each, is_conflict in zip(admitted, conflicts, strict=True):
+            record = known.get(each.record.key, each.record)
+            if is_conflict:
+                detail = "another event has this ID and different content"
+                yield Report(replace(record, state=State.CONFLICT), "conflict", detail, ok=False)
+                continue
+            channel, content = each.arrival.channel, each.record.content
+            dispatcher = self.inbox.dispatcher
+            yield replay_one(dispatcher, channel, record, self.plan, self.dry_run, content)
+
+    def _would_conflict(self, each: _Candidate, known: Mapping[str, Record]) -> bool:
+        first = known.get(each.record.key)
+        if first is None or first.digest == each.record.digest:
+            return False
+        with self.inbox.dispatcher.database.connect() as link:
+            return not provider_sees_no_difference(link, each.arrival)
+
+    def _stored(self, candidates: list[_Candidate]) -> dict[str, Record]:
+        keys = tuple(each.record.key for each in candidates)
+        selection = Selection(sources=tuple(self.channels), keys=keys)
+        found = search.find(self.inbox.dispatcher.database, selection) if keys else ()
+        return {record.key: record for record in found}
+
+
+def listed(value: Any) -> list[Any]:
+    """The events in a page of Stripe's list API, oldest first; any other value stands alone."""
+    is_page = isinstance(value, dict) and value.keys() <= _LIST_FIELDS
+    if not (is_page and isinstance(value.get("data"), list)):
+        return [value]
+    events: list[Any] = value["data"]
+    times: list[Any] = [
+        event.get("created") if isinstance(event, dict) else None for event in events
+    ]
+    comparable = {type(plain(time)) for time in times} in ({int}, {str})
+    return events[::-1] if comparable and times[0] > times[-1] else events

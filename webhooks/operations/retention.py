@@ -1,0 +1,53 @@
+"""Letting go of what is stored: pruning by age, and discarding by hand."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+
+from ..errors import InProgress
+from ..model.records import UNFINISHED, Record, State, now
+from ..model.settings import Settings
+from ..running import transitions
+from ..store import events, removal
+from ..store.database import Database
+from .replay import Report, busy
+
+#: How often a worker prunes.
+INTERVAL = timedelta(hours=1)
+
+
+def prune(
+    database: Database, settings: Settings, sources: Sequence[str]
+) -> Iterator[tuple[str, int]]:
+    """Yields what each small batch dropped, and how many."""
+    for source in sources:
+        for count in removal.drop_ids(database, source, now() - settings.keep_ids):
+            yield "ID", count
+        for count in removal.drop_payloads(database, source, now() - settings.keep_payloads):
+            yield "payload", count
+    for count in removal.drop_expired_keys(database):
+        yield "key", count
+
+
+def discard(database: Database, records: Iterable[Record]) -> Iterator[Report]:
+    """Unfinished events become ``discarded``, and conflicts are deleted."""
+    for record in records:
+        try:
+            yield _discard(database, record)
+        except InProgress:
+            yield busy(record)
+
+
+def _discard(database: Database, listed: Record) -> Report:
+    with database.connect() as link, link.lock(listed.key):
+        record = events.load(link, listed.key)
+        if record is None:
+            return Report(listed, "skipped", "it is gone already")
+        if record.state is State.CONFLICT:
+            removal.drop_conflict(link, record.key)
+            return Report(record, "cleared")
+        if record.state not in UNFINISHED:
+            return Report(record, "skipped", "it is finished")
+        transitions.end(record, State.DISCARDED)
+        with events.changing(link, record):
+            events.save(link, record)
+        return Report(record, "discarded")

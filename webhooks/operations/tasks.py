@@ -1,0 +1,27 @@
+"""Running one stored event for a task queue."""
+
+from collections.abc import Mapping
+
+from ..errors import HandlerFailed
+from ..model.events import is_key
+from ..model.records import WAITING, Outcome, Selection
+from ..model.text import printable
+from ..running.channel import Channel
+from ..running.dispatch import Dispatcher
+from ..running.plans import TASK
+from ..store import search
+
+
+def process(dispatcher: Dispatcher, channels: Mapping[str, Channel], key: str) -> str:
+    dispatcher.database.commit_open_session()  # its snapshot may be older than the event
+    selection = Selection(sources=tuple(channels), keys=(key,))
+    record = search.oldest(dispatcher.database, selection) if is_key(key) else None
+    if record and record.state not in WAITING:
+        return record.state.value
+    result = record and dispatcher.process(channels[record.source], key, TASK)
+    if not result:
+        raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
+    # After a crash on the last attempt nothing ran, and a queue's retry could not help.
+    if result.ran and (errors := result.raised(Outcome.FAILED) or result.raised(Outcome.RETRY)):
+        raise HandlerFailed(printable(result.complaint)) from errors[0]
+    return result.record.state.value

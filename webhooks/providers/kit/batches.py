@@ -1,0 +1,35 @@
+"""Senders that put many events in one request."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import NotAnEvent
+from .base import MAX_BATCH, Defect, Delivery, ParsedEvent, TooManyEvents
+from .skimming import is_crowded, skim
+
+
+def batch_json(delivery: Delivery, *paths: str) -> Any:
+    """``delivery.json``, unless it has too many events at one of ``paths``, like ``events.*``."""
+    if is_crowded(delivery.body):
+        try:
+            skim(delivery.body, *paths)
+        except TooManyEvents:
+            raise
+        except NotAnEvent:
+            pass  # the parser decides: one element that is nested too deep spoils no other
+    return delivery.json
+
+
+def each_of(elements: Any, parse: Callable[[Any], ParsedEvent]) -> list[ParsedEvent | Defect]:
+    """Parse each element on its own, so that one that is not an event holds up no other."""
+    if not isinstance(elements, list):
+        raise NotAnEvent("the body holds no list of events")
+    if len(elements) > MAX_BATCH:
+        raise TooManyEvents
+    events: list[ParsedEvent | Defect] = []
+    for element in elements:
+        try:
+            events.append(parse(element))
+        except NotAnEvent as error:
+            events.append(Defect(element, str(error)))
+    return events

@@ -1,0 +1,84 @@
+"""Senders that put an HMAC of the raw body in a header."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import ConfigurationError, InvalidSignature, NotAnEvent
+from .base import Delivery, ParsedEvent, Provider, json_delivery
+from .payloads import as_text, overlay, payload_digest, required, text_at
+from .signing import Encoding, encode, mac, matches
+
+Field = str | Callable[[Delivery], str | int | None] | None
+
+
+class BodySigned(Provider):
+    """Verifies and signs. A subclass names the header, and parses."""
+
+    _header: str
+    _digest = "sha256"
+    _encoding: Encoding = "hex"
+    _prefix = ""
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        header = delivery.header(self._header)
+        if not header.startswith(self._prefix):
+            raise InvalidSignature(f"the {self._header} header must begin with {self._prefix!r}")
+        offered = [header.removeprefix(self._prefix)]
+        return matches(self._mac(delivery, secret), offered, self._encoding)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        signature = encode(self._mac(delivery, secret), self._encoding)
+        return delivery.with_headers({self._header: self._prefix + signature})
+
+    def _mac(self, delivery: Delivery, secret: str) -> bytes:
+        return mac(secret, delivery.body, self._digest)
+
+
+class HMAC(BodySigned):
+    """Any sender that signs a JSON body with an HMAC.
+
+    :param header: The header that holds the signature.
+    :param id: A dotted path into the body, or a function of the :class:`Delivery`. Without one,
+        the body's digest is the ID.
+    :param type: A dotted path or a function, likewise. Without one, the type is empty.
+    :param digest: A name that :mod:`hashlib` knows.
+    :param encoding: ``"hex"`` or ``"base64"``.
+    :param prefix: What precedes the signature in the header, such as ``"sha256="``.
+    """
+
+    def __init__(
+        self,
+        header: str,
+        *,
+        id: Field = None,
+        type: Field = None,
+        digest: str = "sha256",
+        encoding: Encoding = "hex",
+        prefix: str = "",
+    ) -> None:
+        if encoding not in ("hex", "base64"):
+            raise ConfigurationError(f"encoding must be 'hex' or 'base64', not {encoding!r}.")
+        if digest not in hashlib.algorithms_available or not hashlib.new(digest).digest_size:
+            raise ConfigurationError(f"digest must be a hash such as 'sha256', not {digest!r}.")
+        self._header, self._digest, self._encoding, self._prefix = header, digest, encoding, prefix
+        self._id, self._type = id, type
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = delivery.json
+        if not isinstance(payload, dict | list):
+            raise NotAnEvent("the body is not a JSON object or array")
+        if callable(self._id):
+            event_id = as_text(self._id(delivery))
+        else:
+            event_id = required(payload, self._id) if self._id else payload_digest(payload)
+        if callable(self._type):
+            event_type = as_text(self._type(delivery))
+        else:
+            event_type = text_at(payload, self._type) if self._type else ""
+        return [ParsedEvent(event_id, event_type, payload)]
+
+    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        given = ((self._id, event_id), (self._type, event_type))
+        paths = {path: value for path, value in given if isinstance(path, str)}
+        return json_delivery(overlay(payload, paths))

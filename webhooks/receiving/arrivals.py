@@ -1,0 +1,229 @@
+"""From what a provider parsed to records that can be stored."""
+
+import json
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from ..errors import CallbackFailed, NotAnEvent
+from ..model import exact_json
+from ..model.credentials import Secret, is_credential, storable
+from ..model.events import Event, Headers, event_key
+from ..model.records import Content, Outcome, Record, State
+from ..providers.kit.base import (
+    MAX_BATCH,
+    MAX_NESTING,
+    Defect,
+    Delivery,
+    ParsedEvent,
+    Provider,
+    TooManyEvents,
+)
+from ..providers.kit.payloads import as_text, payload_digest
+from ..running.channel import Channel
+
+MAX_ID_LENGTH = 1024
+MAX_NAME_LENGTH = 255
+
+_TOO_DEEP = f"the payload is nested more than {MAX_NESTING} deep"
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_dump_as_sent = partial(exact_json.dumps, encode=_dump)
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Arrival:
+    """An event with its identity. A duplicate needs no more than this."""
+
+    channel: Channel
+    parsed: ParsedEvent
+    tenant: str | None
+    key: str
+    digest: str
+    received_at: datetime
+    headers: Callable[[], dict[str, str]]
+    defect: str | None = None
+    #: From an export: the state that it keeps, and whether its payload was gone already.
+    finished_as: State | None = None
+    pruned: bool = False
+    _first: Record | None = None
+
+    def record(self) -> Record:
+        parsed, headers = self.parsed, storable(self.headers())
+        return Record(
+            key=self.key,
+            source=self.channel.name,
+            tenant=self.tenant,
+            id=parsed.id,
+            type=parsed.type,
+            digest=self.digest,
+            occurred_at=parsed.occurred_at,
+            received_at=self.received_at,
+            defect=self.defect,
+            content=None if self.pruned else Content(_serialise(parsed.payload), headers),
+            pruned=self.pruned,
+        )
+
+    def first_record(self) -> Record:
+        """The record as it is stored on first sight. ``accept`` is asked once."""
+        if self._first:
+            return self._first
+        record, channel = self.record(), self.channel
+        names = channel.matching(record.type)
+        if self.finished_as:
+            record.state = self.finished_as
+        elif record.defect:
+            record.state = State.DEAD
+        elif channel.accept and not _ask("accept", channel.accept, self, record):
+            record.state = State.DISCARDED
+        # A process that only defers may not have imported any handlers.
+        elif names or (channel.defer and not channel.handlers.by_name):
+            record.handlers = dict.fromkeys(names, Outcome.PENDING)
+            record.due_at = record.received_at
+        else:
+            record.state = State.IGNORED
+        self._first = record
+        return record
+
+    def conflict_record(self) -> Record:
+        key = event_key(self.channel.name, self.tenant, self.parsed.id, "conflict", self.digest)
+        return replace(self.record(), key=key, state=State.CONFLICT)
+
+
+def arrivals_in(
+    channel: Channel, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]] = ()
+) -> list[Arrival]:
+    """The events in a delivery. Raises :class:`NotAnEvent`."""
+    elements = _parse(channel.provider, delivery)
+    received_at = datetime.fromtimestamp(delivery.now, UTC)
+
+    def headers() -> dict[str, str]:
+        return without_credentials(delivery.headers, channel.provider, secrets)
+
+    arrivals = []
+    for index, element in enumerate(elements):
+        # A microsecond apart, so that the order of arrival keeps the batch's order.
+        moment = received_at + timedelta(microseconds=index)
+        try:
+            if len(elements) > 1:
+                _serialise(element.payload)  # now, while it can still be set aside alone
+            each = arrival(channel, element, tenant, moment, headers)
+        except NotAnEvent as error:
+            if len(elements) == 1:
+                raise
+            kept = element.payload
+            if _nesting(kept) > MAX_NESTING:
+                # The defect's ID is the digest of this text, so its numbers are spelled as floats.
+                kept = _as_text(kept, _dump)
+            each = arrival(channel, Defect(kept, str(error)), tenant, moment, headers)
+        if not channel.deduplicate:
+            own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
+            each.parsed = replace(each.parsed, id=own_id)
+        if channel.tenant and tenant is None and not each.defect:
+            each.tenant = _tenant_of(each, channel.tenant)
+        if each.tenant != tenant or not channel.deduplicate:
+            each.key = event_key(channel.name, each.tenant, each.parsed.id)
+        arrivals.append(each)
+    return arrivals
+
+
+def arrival(
+    channel: Channel,
+    element: ParsedEvent | Defect,
+    tenant: str | None,
+    received_at: datetime,
+    headers: Callable[[], dict[str, str]],
+) -> Arrival:
+    try:
+        if isinstance(element, Defect):
+            digest, defect = payload_digest(element.payload), element.reason
+            parsed = ParsedEvent(digest, "", element.payload)
+        else:
+            parsed, defect = _checked(element), None
+            digest = payload_digest([parsed.type, channel.provider.content(parsed.payload)])
+    except NotAnEvent:
+        raise
+    except Exception as error:
+        raise NotAnEvent(f"the payload cannot be read ({type(error).__name__})") from error
+    _check_length("tenant", tenant or "", MAX_NAME_LENGTH)
+    key = event_key(channel.name, tenant, parsed.id)
+    return Arrival(channel, parsed, tenant, key, digest, received_at, headers, defect)
+
+
+def without_credentials(
+    headers: Mapping[str, str], provider: Provider, secrets: Sequence[Secret[str]] = ()
+) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in headers.items()
+        if name.title() not in provider._secret_headers and not is_credential(name, value, secrets)
+    }
+
+
+def _parse(provider: Provider, delivery: Delivery) -> list[ParsedEvent | Defect]:
+    try:
+        elements = list(islice(provider.parse(delivery), MAX_BATCH + 1))
+    except NotAnEvent:
+        raise
+    except Exception as error:
+        raise NotAnEvent(f"the body cannot be read as an event ({type(error).__name__})") from error
+    if len(elements) > MAX_BATCH:
+        raise TooManyEvents
+    return elements
+
+
+def _checked(parsed: ParsedEvent) -> ParsedEvent:
+    event_id, event_type, occurred_at = as_text(parsed.id), as_text(parsed.type), parsed.occurred_at
+    if not event_id:
+        raise NotAnEvent("the event has no ID")
+    _check_length("ID", event_id, MAX_ID_LENGTH)
+    _check_length("type", event_type, MAX_NAME_LENGTH)
+    if occurred_at and occurred_at.tzinfo is not UTC:
+        occurred_at = occurred_at.replace(tzinfo=occurred_at.tzinfo or UTC).astimezone(UTC)
+    return ParsedEvent(event_id, event_type, parsed.payload, occurred_at)
+
+
+def _check_length(what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise NotAnEvent(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
+
+
+def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
+    found = _ask("tenant", function, each, each.record())
+    tenant = "" if found is None else str(found)
+    _check_length("tenant", tenant, MAX_NAME_LENGTH)
+    return tenant or None
+
+
+def _ask(option: str, function: Callable[[Event], T], each: Arrival, record: Record) -> T:
+    try:
+        return function(replace(each.channel.event(record), headers=Headers(each.headers())))
+    except Exception as error:
+        raise CallbackFailed(f"the source's {option} function raised") from error
+
+
+def _serialise(payload: Any) -> str:
+    """Refuses what parses here but would overflow the stack in a deeper place, such as a page."""
+    text = _as_text(payload, _dump_as_sent)
+    if text.count("{") + text.count("[") > MAX_NESTING and _nesting(payload) > MAX_NESTING:
+        raise NotAnEvent(_TOO_DEEP)
+    return text
+
+
+def _as_text(payload: Any, dump: Callable[[Any], str]) -> str:
+    try:
+        return dump(payload)
+    except RecursionError:
+        raise NotAnEvent(_TOO_DEEP) from None
+
+
+def _nesting(payload: Any) -> int:
+    depth, level = 0, [payload]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [it for each in level for it in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth

@@ -1,0 +1,55 @@
+"""Deciding whether a request came from the provider."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from ..errors import InvalidSignature, NotAnEvent, Unavailable
+from ..model.credentials import Secret, handles_secrets
+from ..model.events import digest
+from ..model.records import KeyKind, now
+from ..providers.kit.base import Answer, Delivery, Provider, TooManyEvents
+from ..running.channel import Channel
+from ..store import keys
+from ..store.database import Database
+
+
+@handles_secrets
+def verify(channel: Channel, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
+    """Raises :class:`InvalidSignature` for a stranger's request. Returns a handshake's answer."""
+    provider, plain = channel.provider, [secret.value for secret in secrets]
+    return provider._challenge(delivery, plain[0]) or provider._handshake(
+        delivery, _verified_secret(provider, delivery, plain)
+    )
+
+
+def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:
+    """Which of ``secrets`` signed ``delivery``. Raises :class:`InvalidSignature` if none did."""
+    causes: list[str] = []
+    outage = None
+    for secret in secrets:
+        try:
+            if provider.verify(delivery, secret) is True:
+                return secret
+            causes.append("the signature does not match")
+        except TooManyEvents:
+            raise
+        except (InvalidSignature, NotAnEvent) as error:
+            causes.append(str(error))
+        except Unavailable as error:
+            outage = error
+        except Exception as error:
+            # Only its kind is told: a verifier's own message might hold the expected signature.
+            causes.append(f"the signature could not be checked ({type(error).__name__})")
+    raise outage or InvalidSignature("; ".join(dict.fromkeys(causes)))
+
+
+def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:
+    """Tie a signed token to the first content that it came with, whichever source that was at."""
+    key, entry = digest(KeyKind.TOKEN, token), keys.Entry(digest(content), None, now() + keep)
+    with database.connect() as link:
+        first = keys.find(link, key)
+        if first is None:
+            with link.transaction():
+                first = keys.claim(link, key, KeyKind.TOKEN, entry)
+    if first and first.fingerprint != entry.fingerprint:
+        raise InvalidSignature("this signature was first used for other content")

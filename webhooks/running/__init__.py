@@ -1,0 +1,1 @@
+"""Running an event's handlers, and work that happens once for a key."""

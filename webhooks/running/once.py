@@ -1,0 +1,163 @@
+"""Work that happens once for a key: the key, the effect and the result commit together."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from ..errors import ConfigurationError, Conflict, InProgress
+from ..model.events import digest
+from ..model.handlers import require_finished
+from ..model.records import KeyKind, now
+from ..model.settings import duration
+from ..providers.kit.payloads import payload_digest
+from ..store import keys
+from ..store.activity import holds_writes
+from ..store.connection import Link
+from ..store.database import Database
+from ..store.transaction import Transaction, current_transaction
+
+MAX_RESULT_BYTES = 5 * 1024 * 1024
+
+
+class Done(NamedTuple):
+    result: bytes
+    is_repeat: bool
+
+
+@dataclass(frozen=True)
+class Key:
+    kind: KeyKind
+    #: Within the kind: whose key it is, and the key itself.
+    parts: tuple[str | None, ...]
+    ttl: timedelta
+    fingerprint: str | None = None
+    #: The fingerprint of the content's canonical form. A repeat may match this one instead.
+    canonical: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return digest(self.kind, *self.parts)
+
+    def hold(self, link: Link) -> bytes | None:
+        """Take the key for this transaction. Returns its result if it has one."""
+        with link.at_home():
+            link.lock_for_transaction(self.digest)
+            found = keys.claim(link, self.digest, self.kind, self._entry(None))
+            return self._result(link, found) if found else None
+
+    def peek(self, link: Link) -> bytes | None:
+        with link.at_home():
+            found = keys.find(link, self.digest)
+            return self._result(link, found) if found else None
+
+    def keep(self, link: Link, result: bytes) -> None:
+        with link.at_home():
+            keys.replace(link, self.digest, entry := self._entry(result))
+            if self.canonical:
+                keys.set_canonical(link, self.digest, entry, self.canonical)
+
+    def _entry(self, result: bytes | None) -> keys.Entry:
+        return keys.Entry(self.fingerprint, result, now() + self.ttl)
+
+    def _result(self, link: Link, found: keys.Entry) -> bytes:
+        if found.fingerprint != self.fingerprint and not (
+            self.canonical and self.canonical == keys.canonical_of(link, self.digest, found)
+        ):
+            raise Conflict("This key was first used with another fingerprint.")
+        if found.result is None:
+            raise InProgress("This key's own work has asked for it again.")
+        return found.result
+
+
+def key_text(value: object, what: str) -> str:
+    """Refuses objects in general: their text may change between runs, or be alike for two."""
+    if isinstance(value, tuple) and value:
+        return json.dumps([key_text(part, what) for part in value])
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise TypeError(
+            f"{what} must be a string, an integer, a UUID or a tuple of those, "
+            f"not {'None' if value is None else type(value).__name__}."
+        )
+    if not str(value).strip():
+        raise ValueError(f"{what} is empty.")
+    return str(value)
+
+
+def fingerprint_of(value: object) -> str | None:
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    return None if value is None else payload_digest(value)
+
+
+def lifetime(ttl: object) -> timedelta:
+    if length := duration(ttl, "ttl"):
+        return length
+    raise ConfigurationError("ttl must be above 0, or no repeat would ever be seen.")
+
+
+def run_once(database: Database, key: Key | None, work: Callable[[Transaction], bytes]) -> Done:
+    """``work`` in a transaction of its own, unless ``key`` has a result."""
+    with database.connect_as_the_app() as link:
+        if key is None:
+            with database.users_transaction(link) as transaction:
+                return Done(work(transaction), is_repeat=False)
+        if (result := key.peek(link)) is not None:
+            return Done(result, is_repeat=True)
+        with link.lock(key.digest), database.users_transaction(link) as transaction:
+            return _unless_done(link, key, lambda: work(transaction))
+
+
+def _unless_done(link: Link, key: Key, work: Callable[[], bytes]) -> Done:
+    if (result := key.hold(link)) is not None:
+        return Done(result, is_repeat=True)
+    key.keep(link, result := work())
+    return Done(result, is_repeat=False)
+
+
+def call_once(database: Database, key: Key, work: Callable[[], object]) -> Any:
+    """What ``hooks.once`` does."""
+    outer = current_transaction()
+    if outer and not outer.sessions.has_tables_of(database.sessions):
+        raise RuntimeError("once() cannot join a transaction on another database.")
+    joins = outer is not None and not outer.keeps_only_commits
+    session = outer.session if outer else database.sessions.usual()
+    if not joins and session and holds_writes(session):
+        raise RuntimeError(
+            "once() commits, and the session holds writes that are not part of its work. "
+            "Commit or roll them back first, or move them into the work."
+        )
+    if outer is None:
+        return json.loads(run_once(database, key, lambda it: _kept(it, work)).result)
+
+    def inside_savepoint() -> bytes:
+        with outer.commits_held_back():
+            return _as_json(work())
+
+    with outer.savepoint():
+        done = _unless_done(outer.link, key, inside_savepoint)
+    if not joins:
+        outer.session.commit()
+    return json.loads(done.result)
+
+
+def _kept(transaction: Transaction, work: Callable[[], object]) -> bytes:
+    result = _as_json(work())
+    transaction.keep_session()
+    return result
+
+
+def _as_json(result: object) -> bytes:
+    require_finished(result, "the work")
+    try:
+        encoded = json.dumps(result).encode()
+    except TypeError as error:
+        raise TypeError(f"The work's result is stored as JSON, but: {error}.") from None
+    if len(encoded) > MAX_RESULT_BYTES:
+        raise ValueError(f"The work's result is over the limit of {MAX_RESULT_BYTES:,} bytes.")
+    return encoded

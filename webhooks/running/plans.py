@@ -1,0 +1,54 @@
+"""Which of an event's handlers an attempt runs, by who asks for it."""
+
+from dataclasses import dataclass
+
+from ..model.records import UNFINISHED, WAITING, Outcome, Record, State, now
+from .channel import Channel
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: It leaves events in other states alone.
+    states: tuple[State, ...]
+    #: For a replay, where it came from. Only a replay runs a handler that gave up.
+    replay: str | None = None
+    handler: str | None = None
+    force: bool = False
+    due_only: bool = False
+
+    def covers(self, record: Record) -> bool:
+        if self.due_only and not (record.due_at and record.due_at <= now()):
+            return False
+        return record.state in self.states and not record.defect
+
+    def handlers(self, channel: Channel, record: Record) -> list[str]:
+        """Those that match now or matched before, in order. This process may lack some."""
+        if not self.covers(record):
+            return []
+        wanted = {*channel.matching(record.type), *record.handlers}
+        in_order = dict.fromkeys([*channel.handlers.by_name, *record.handlers])
+        return [name for name in in_order if name in wanted and self._runs(name, record)]
+
+    def _runs(self, name: str, record: Record) -> bool:
+        if self.handler not in (None, name):
+            return False
+        outcome = record.handlers.get(name, Outcome.PENDING)
+        if outcome is Outcome.GAVE_UP:
+            return self.replay is not None
+        return self.force or not outcome.settled
+
+
+REDELIVERY = Plan((*UNFINISHED, State.IGNORED))
+TASK = Plan(WAITING)
+DUE = Plan(WAITING, due_only=True)
+
+
+def replay_plan(
+    via: str, *, handler: str | None = None, force: bool = False, by_id: bool = False
+) -> Plan:
+    states = list(REDELIVERY.states)
+    if handler or force:
+        states.append(State.DONE)
+    if force and by_id:
+        states.append(State.DISCARDED)
+    return Plan(tuple(states), replay=via, handler=handler, force=force)

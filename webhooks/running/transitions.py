@@ -1,0 +1,92 @@
+"""How a record changes as an attempt opens and ends. Nothing here touches the database."""
+
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+from ..errors import Retry
+from ..model.records import WAITING, Outcome, Record, State, now
+from ..model.settings import Settings
+from .failures import outcome_of, summary
+from .plans import Plan
+
+_REPLAYS_KEPT = 20
+
+
+@dataclass
+class Result:
+    """What an attempt came to."""
+
+    record: Record
+    ran: list[str] = field(default_factory=list)
+    errors: dict[str, Exception] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    #: False if the event turned out to need nothing.
+    changed: bool = True
+
+    def raised(self, outcome: Outcome) -> list[Exception]:
+        return [error for error in self.errors.values() if outcome_of(error) is outcome]
+
+    @property
+    def retry_after(self) -> float | None:
+        """The longest wait that a handler asked for."""
+        waits = [error.after for error in self.errors.values() if isinstance(error, Retry)]
+        return max((wait for wait in waits if wait is not None), default=None)
+
+    @property
+    def complaint(self) -> str:
+        return "; ".join(f"{name}: {summary(error)}" for name, error in self.errors.items())
+
+
+def open_attempt(record: Record, settings: Settings) -> None:
+    """Count an attempt, and say when to try again should it never end."""
+    record.attempts += 1
+    record.started_at = now()
+    if record.state in WAITING:
+        record.due_at = record.started_at + settings.wait_after(record.attempts)
+
+
+def reopen(record: Record, names: list[str], plan: Plan) -> None:
+    """Make a stored event ready to run the handlers ``names``."""
+    if record.state is State.IGNORED or (record.state is State.DISCARDED and not plan.handler):
+        record.state = State.PENDING
+    record.handlers |= {name: Outcome.PENDING for name in names if name not in record.handlers}
+    if plan.replay:
+        entry = {"at": now().isoformat(), "via": plan.replay, "force": plan.force}
+        record.replays = [*record.replays, {**entry, "handlers": names}][-_REPLAYS_KEPT:]
+
+
+def keeps_crashing(record: Record, settings: Settings) -> bool:
+    """For whoever holds the event's lock: an attempt that is still open has crashed."""
+    crashed = record.started_at is not None and record.state in WAITING
+    return crashed and record.attempts >= settings.max_attempts
+
+
+def end(record: Record, state: State) -> None:
+    record.state, record.started_at, record.due_at = state, None, None
+
+
+def with_outcome(record: Record, name: str, outcome: Outcome) -> Record:
+    """A copy, because the transaction that stores it may yet fail."""
+    # What a forced run comes to cannot undo an earlier success.
+    stands = record.handlers[name].settled and outcome is not Outcome.SUCCEEDED
+    return replace(record, handlers=record.handlers | ({} if stands else {name: outcome}))
+
+
+def conclude(record: Record, result: Result, settings: Settings) -> None:
+    """End the attempt in the state that the handlers' outcomes add up to."""
+    outcomes = set(record.handlers.values())
+    failed = outcomes & {Outcome.FAILED, Outcome.RETRY}
+    if record.state in (State.DONE, State.DISCARDED):
+        end(record, record.state)
+    elif not outcomes:
+        end(record, State.IGNORED)
+    elif not failed and Outcome.PENDING not in outcomes:
+        end(record, State.DEAD if Outcome.GAVE_UP in outcomes else State.DONE)
+    elif record.attempts >= settings.max_attempts:
+        end(record, State.DEAD)
+    else:
+        end(record, State.FAILED if failed else State.PENDING)
+        wait = settings.wait_after(record.attempts)
+        if result.retry_after is not None and not result.raised(Outcome.FAILED):
+            wait = timedelta(seconds=result.retry_after)
+        record.due_at = now() + wait

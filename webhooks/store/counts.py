@@ -1,0 +1,160 @@
+"""Counting what is stored. What the dashboard asks for reads a bounded number of rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import cache
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from ..model.records import WAITING, KeyKind, State, now
+from .columns import to_microseconds
+from .connection import Link
+from .tables import events, failures, keys
+
+_EVENT_STATES = [state.value for state in State if state is not State.CONFLICT]
+_BROKEN = (State.FAILED, State.DEAD)
+
+
+class Cause(NamedTuple):
+    """What a group of failures has in common."""
+
+    source: str
+    handler: str
+    cause: str
+
+
+class FailureGroup(NamedTuple):
+    cause: Cause
+    events: int
+    last_failed_at: datetime
+    #: Of its newest event.
+    key: str
+    error: str
+
+
+def by_state(
+    link: Link,
+    sources: Sequence[str],
+    states: Sequence[State] = tuple(State),
+    cap: int | None = None,
+) -> Counter[tuple[str, State]]:
+    """By source and state. With ``cap``, each count stops there."""
+    found = Counter[tuple[str, State]]()
+    for source in sources:
+        (row,) = link.read(_count_query(tuple(states), cap), {"source": source})
+        found.update({(source, state): count for state, count in zip(states, row, strict=True)})
+    return found
+
+
+@cache
+def _count_query(states: tuple[State, ...], cap: int | None) -> sa.Executable:
+    def count(state: State) -> sa.ScalarSelect[int]:
+        ours = events.c.source == sa.bindparam("source"), events.c.state == state.value
+        some = sa.select(events.c.received_at).where(*ours)
+        if cap:
+            some = some.order_by(events.c.received_at.desc()).limit(cap)
+        return sa.select(sa.func.count()).select_from(some.subquery()).scalar_subquery()
+
+    return sa.select(*map(count, states))
+
+
+def due_before(link: Link, source: str, moment: datetime) -> int:
+    waiting = events.c.source == source, events.c.state.in_([state.value for state in WAITING])
+    query = sa.select(sa.func.count()).where(*waiting, events.c.due_at < moment)
+    return int(link.read(query)[0][0])
+
+
+def key_counts(link: Link) -> dict[str, int]:
+    """Live keys by kind, and the expired ones that wait for ``prune``."""
+    by_kind = sa.select(keys.c.kind, sa.func.count()).where(keys.c.expires_at > (moment := now()))
+    live = dict(link.read(by_kind.group_by(keys.c.kind)))
+    expired = link.read(sa.select(sa.func.count()).where(keys.c.expires_at <= moment))[0][0]
+    return {**{kind.value: live.get(kind, 0) for kind in KeyKind}, "expired": expired}
+
+
+def reach(link: Link, sources: Sequence[str], since: datetime, cap: int) -> datetime:
+    """How far back, up to ``since``, one can look before some source has over ``cap`` events."""
+    for source in sources:
+        query = sa.select(events.c.received_at).where(
+            events.c.source == source, events.c.received_at >= since
+        )
+        for (moment,) in link.read(
+            query.order_by(events.c.received_at.desc()).offset(cap).limit(1)
+        ):
+            since = moment + timedelta(microseconds=1)
+    return since
+
+
+def histogram(
+    link: Link, sources: Sequence[str], since: datetime, width: timedelta
+) -> Counter[tuple[int, State]]:
+    """By the number of ``width`` that fit between ``since`` and the event's arrival, and state."""
+    # As literals, or PostgreSQL would not see that the GROUP BY repeats the column.
+    start, step = (
+        sa.literal_column(str(number), sa.BigInteger)
+        for number in (to_microseconds(since), width // timedelta(microseconds=1))
+    )
+    bucket = (sa.type_coerce(events.c.received_at, sa.BigInteger) - start) // step
+    query = sa.select(bucket, events.c.state, sa.func.count()).where(
+        events.c.source.in_(sources),
+        events.c.state.in_(_EVENT_STATES),
+        events.c.received_at >= since,
+    )
+    found = link.read(query.group_by(bucket, events.c.state))
+    return Counter({(int(index), State(state)): count for index, state, count in found})
+
+
+def failure_groups(link: Link, source: str, cap: int, most: int) -> list[FailureGroup]:
+    """The largest groups among the newest ``cap`` failed and the newest ``cap`` dead events."""
+    groups = link.read(_group_query(cap, most), {"source": source})
+    if not groups:
+        return []
+    examples = sa.select(events.c.seq, failures.c.handler, failures.c.event_key, failures.c.error)
+    examples = examples.join_from(events, failures, failures.c.event_key == events.c.event_key)
+    found = link.read(examples.where(events.c.seq.in_([group.seq for group in groups])))
+    example = {(row.seq, row.handler): (row.event_key, row.error) for row in found}
+    return [
+        FailureGroup(Cause(source, handler, cause), count, last, *example[seq, handler])
+        for handler, cause, count, last, seq in groups
+        if (seq, handler) in example
+    ]
+
+
+@cache
+def _group_query(cap: int, most: int) -> sa.Executable:
+    newest = sa.union_all(
+        *(
+            sa.select(events.c.event_key, events.c.seq)
+            .where(events.c.source == sa.bindparam("source"), events.c.state == state.value)
+            .order_by(events.c.received_at.desc())
+            .limit(cap)
+            .subquery()
+            .select()
+            for state in _BROKEN
+        )
+    ).subquery()
+    last, seq = sa.func.max(failures.c.failed_at), sa.func.max(newest.c.seq).label("seq")
+    return (
+        sa.select(failures.c.handler, failures.c.cause, sa.func.count(), last, seq)
+        .join_from(newest, failures, failures.c.event_key == newest.c.event_key)
+        .group_by(failures.c.handler, failures.c.cause)
+        .order_by(sa.func.count().desc())
+        .limit(most)
+    )
+
+
+def keys_failing_with(link: Link, cause: Cause, most: int) -> list[str]:
+    """The longest failed first, so that those that fail again go to the back."""
+    query = (
+        sa.select(failures.c.event_key)
+        .join_from(failures, events, failures.c.event_key == events.c.event_key)
+        .where(
+            events.c.source == cause.source,
+            events.c.state.in_([state.value for state in _BROKEN]),
+            failures.c.handler == cause.handler,
+            failures.c.cause == cause.cause,
+        )
+    )
+    return [row.event_key for row in link.read(query.order_by(failures.c.failed_at).limit(most))]

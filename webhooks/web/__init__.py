@@ -1,0 +1,1 @@
+"""HTTP in and out: a source's URL, its answers, and idempotent views."""

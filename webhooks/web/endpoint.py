@@ -1,0 +1,194 @@
+"""A source's URL: from an HTTP request to a verified delivery, and back to an answer."""
+
+import logging
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from flask import Request, abort, request
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from ..errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from ..model.credentials import Secret, bare_url, forget_locals, masked
+from ..model.events import Headers
+from ..model.logs import fields, log
+from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
+from ..receiving.arrivals import MAX_NAME_LENGTH, arrivals_in
+from ..receiving.verification import bind_token, verify
+from ..running.channel import Channel
+from ..running.notify import send
+from ..runtime import Runtime, setting_name
+from ..signals import delivery_answered, delivery_refused
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+from .answers import answer_for, problem, response, unavailable, verdict_of
+
+_PATH_CHARACTERS = "/:@!$&'()*+,;="
+_CHUNKED_HINT = (
+    "The WSGI server does not set wsgi.input_terminated, so Flask cannot read a body that has no "
+    "Content-Length. Use one that does, such as gunicorn, or a proxy that buffers requests."
+)
+
+
+class Refusal(Exception):
+    """The sender is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
+
+    def __init__(
+        self, status: int, cause: str, hint: str = "", error: BaseException | None = None
+    ) -> None:
+        self.status, self.cause, self.hint, self.error = status, cause, hint, error
+
+
+def read_body(runtime: Runtime, channel: Channel) -> None:
+    """Cache the raw body under our limits, before the app's hooks can consume it."""
+    limit = runtime.settings.max_body_bytes or channel.provider.max_body_bytes
+    # One more, because a chunked body is cut at the limit without an error.
+    request.max_content_length = request.max_form_memory_size = limit + 1
+    request.max_form_parts = MAX_FORM_FIELDS
+    try:
+        if len(request.get_data()) > limit:
+            raise RequestEntityTooLarge
+        if not _dropped_by_server():
+            return
+        refusal = Refusal(411, "this server drops a chunked body", _CHUNKED_HINT)
+    except RequestEntityTooLarge:
+        refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
+    except Exception:  # each WSGI server has its own errors for a broken transfer
+        refusal = Refusal(400, "the body was cut short", "Did a WSGI middleware read it first?")
+    abort(response(_refuse(runtime, channel, refusal)))
+
+
+def _dropped_by_server() -> bool:
+    """Werkzeug reads a chunked body as empty unless the server vouches for where it ends."""
+    return (
+        "chunked" in request.headers.get("Transfer-Encoding", "").lower()
+        and "wsgi.input_terminated" not in request.environ
+        and not request.get_data()
+    )
+
+
+def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
+    # The request is never a local variable here, because its repr shows the URL's query.
+    delivery = Delivery(
+        request.get_data(), _headers(), public_url(channel, request, tenant), request.method
+    )
+    try:
+        return _receive_past_stale_connection(runtime, channel, delivery, tenant)
+    except Refusal as error:
+        refusal = error
+    except NotAnEvent as error:
+        status = 413 if isinstance(error, TooManyEvents) else 400
+        refusal = Refusal(status, str(error), error=error.__cause__)
+    except CallbackFailed as error:
+        refusal = Refusal(500, str(error), error=error.__cause__)
+    except ConfigurationError as error:
+        refusal = Refusal(503, "the receiver is not set up", str(error))
+    except DATABASE_ERRORS as error:
+        refusal = Refusal(503, "the database is unavailable", describe(error))
+    return _refuse(runtime, channel, refusal)
+
+
+def _receive_past_stale_connection(
+    runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None
+) -> Answer:
+    """The source's ``secret``, ``tenant`` or ``accept`` function may be the first to query."""
+    try:
+        return _receive(runtime, channel, delivery, tenant)
+    except (Refusal, CallbackFailed) as failure:
+        cause = failure.error if isinstance(failure, Refusal) else failure.__cause__
+        if not (cause and runtime.database.recovers_from(cause)):
+            raise
+    return _receive(runtime, channel, delivery, tenant)
+
+
+def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:
+    secrets = _secrets(channel, tenant)
+    try:
+        if handshake := verify(channel, delivery, secrets):
+            send(delivery_answered, runtime.app, source=channel.name, outcome="handshake")
+            return handshake
+        if token := channel.provider._token(delivery):
+            bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
+    except InvalidSignature as error:
+        raise Refusal(401, masked(str(error), secrets), _hint(channel, delivery)) from None
+    except Unavailable as error:
+        raise Refusal(503, masked(str(error), secrets)) from None
+    arrivals = arrivals_in(channel, delivery, tenant, secrets)
+    receipts = runtime.inbox.receive(arrivals)
+    outcome = verdict_of(receipts).name.lower()
+    send(delivery_answered, runtime.app, source=channel.name, outcome=outcome)
+    ids = [arrival.parsed.id for arrival in arrivals]
+    return channel.provider._answer(
+        answer_for(ids, receipts, reject_conflicts=channel.on_conflict == "reject")
+    )
+
+
+def _secrets(channel: Channel, tenant: str | None) -> Sequence[Secret[str]]:
+    # A stranger cannot tell an unknown tenant from a wrong signature by the status.
+    unknown = "no secret is known for this URL"
+    if tenant and (len(tenant) > MAX_NAME_LENGTH or not tenant.isprintable()):
+        raise Refusal(401, unknown, "The tenant is too long or is not printable.")
+    try:
+        secrets = channel.secrets(tenant)
+    except ConfigurationError as error:
+        raise Refusal(401, unknown, f"For tenant {tenant!r}, {error}.") from None
+    except CallbackFailed as error:
+        raise Refusal(503, "the secret could not be looked up", error=error.__cause__) from None
+    if not secrets:
+        raise Refusal(401, unknown, f"Tenant {tenant!r} is unknown.")
+    return secrets
+
+
+def _hint(channel: Channel, delivery: Delivery) -> str:
+    length = delivery.headers.get("Content-Length", "0")
+    if length.isascii() and length.isdigit() and length.lstrip("0") and not delivery.body:
+        return "The body was empty: something, such as a WSGI middleware, had already read it."
+    if delivery.method == "POST" and not (delivery.body or "Content-Length" in delivery.headers):
+        return "The body was empty and had no Content-Length: the server may have dropped it."
+    hint = f"The secret is {setting_name(channel.name, 'SECRET')}, unless secret= is given."
+    if channel.provider._signs_url:
+        query = " with its query" if "?" in delivery.url else ""
+        hint += (
+            f" The URL checked was {bare_url(delivery.url)}{query}; behind a proxy, "
+            f"set {setting_name(channel.name, 'URL')}."
+        )
+    return hint
+
+
+def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
+    status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
+    forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
+    log.log(
+        logging.ERROR if status >= 500 else logging.WARNING,
+        "%s delivery refused with %d: %s",
+        *(channel.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
+        exc_info=refusal.error,
+        extra=fields(channel.name, "refused"),
+    )
+    send(delivery_refused, runtime.app, source=channel.name, status=status, reason=refusal.cause)
+    answer = unavailable(detail) if status == 503 else problem(status, detail)
+    return channel.provider._answer(answer)
+
+
+def _headers() -> Headers:
+    return Headers(
+        (name.removeprefix("HTTP_").replace("_", "-"), value)
+        for name, value in request.environ.items()
+        if name.startswith("HTTP_") or (name in ("CONTENT_TYPE", "CONTENT_LENGTH") and value)
+    )
+
+
+def public_url(channel: Channel, request: Request, tenant: str | None) -> str:
+    """``request.url`` would undo some of the escapes that were signed."""
+    environ = request.environ
+    if channel.url:
+        url = tenant_url(channel.url, tenant)
+    else:
+        host = environ.get("HTTP_HOST") or f"{environ['SERVER_NAME']}:{environ['SERVER_PORT']}"
+        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
+        url = f"{request.scheme}://{host}{quote(path.encode('latin-1'), _PATH_CHARACTERS)}"
+    query = environ.get("QUERY_STRING")
+    return f"{url}?{query}" if query else url
+
+
+def tenant_url(url: str, tenant: str | None) -> str:
+    return url if tenant is None else f"{url.rstrip('/')}/{quote(tenant, _PATH_CHARACTERS[1:])}"
