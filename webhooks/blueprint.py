@@ -20,9 +20,8 @@ from .model.handlers import Handlers, runs_later
 from .model.records import KeyKind
 from .operations import tasks
 from .providers.kit.base import Provider
-from .running.channel import Channel, SecretOfTenant, Secrets
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
-from .running.source import Source
+from .running.source import SecretOfTenant, Secrets, Source
 from .runtime import Runtime, route_of, runtimes
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
@@ -48,7 +47,7 @@ class Webhooks(Blueprint):
             check_kind(db)
         super().__init__(name, __name__, cli_group=name)
         self._db = db
-        self._channels: dict[str, Channel] = {}
+        self._sources: dict[str, Source] = {}
         self._sources_by_route: dict[str, str] = {}
         self._apps: WeakSet[Flask] = WeakSet()
         self.record(self._set_up)
@@ -69,7 +68,7 @@ class Webhooks(Blueprint):
         on_conflict: Literal["reject", "acknowledge"] | None = None,
         defer: bool | Callable[[str], object] = False,
     ) -> Source:
-        """Add a sender, served at ``<prefix>/<name>``.
+        """Add a provider's URL, served at ``<prefix>/<name>``.
 
         :param name: Stored with every event, so it cannot change later.
         :param provider: Such as ``Stripe()``.
@@ -96,7 +95,7 @@ class Webhooks(Blueprint):
             raise ConfigurationError(
                 f"A source's name is 1 to 100 letters, digits, '_', '-' or '.', not {name!r}."
             )
-        if name in self._channels:
+        if name in self._sources:
             raise ConfigurationError(f"There is already a source named {name!r}.")
         if not isinstance(provider, Provider):
             raise ConfigurationError(
@@ -111,12 +110,11 @@ class Webhooks(Blueprint):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
         if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
             raise ConfigurationError("defer= must be True, False or a plain function of a key.")
-        handlers = Handlers(name)
         self._sources_by_route[route_of(name)] = name
-        self._channels[name] = Channel(
+        self._sources[name] = Source(
             name=name,
             provider=provider,
-            handlers=handlers,
+            handlers=Handlers(name),
             secret=secret,
             url=url,
             tenant=tenant,
@@ -125,7 +123,7 @@ class Webhooks(Blueprint):
             on_conflict=on_conflict or provider.on_conflict,
             defer=defer,
         )
-        return Source(name, handlers)
+        return self._sources[name]
 
     @property
     def session(self) -> Session:
@@ -147,7 +145,7 @@ class Webhooks(Blueprint):
         """
         with self._app_context():
             runtime = self._runtime()
-            return tasks.process(runtime.dispatcher, runtime.channels, key)
+            return tasks.process(runtime.dispatcher, runtime.sources, key)
 
     def once(
         self,
@@ -228,24 +226,24 @@ class Webhooks(Blueprint):
         registered = runtimes(app)
         if self not in registered:
             for other in registered.values():
-                if shared := other.channels.keys() & self._channels.keys():
+                if shared := other.sources.keys() & self._sources.keys():
                     raise ConfigurationError(
                         f"Blueprints {other.name!r} and {self.name!r} both have a source named "
                         f"{min(shared)!r}, and would take each other's events for duplicates."
                     )
             mounted_as = f"{state.name_prefix}.{state.name}".lstrip(".")
-            channels = self._channels.values()
-            registered[self] = Runtime(app, self.name, mounted_as, self._db, channels)
-        for channel in registered[self].channels.values():
-            path = f"/{channel.name}/<tenant>" if callable(channel.secret) else f"/{channel.name}"
-            view = update_wrapper(partial(self._receive, channel.name), self._receive)
+            sources = self._sources.values()
+            registered[self] = Runtime(app, self.name, mounted_as, self._db, sources)
+        for source in registered[self].sources.values():
+            path = f"/{source.name}/<tenant>" if callable(source.secret) else f"/{source.name}"
+            view = update_wrapper(partial(self._receive, source.name), self._receive)
             # Two rules, because providers take a redirect for a failure.
             for rule in (path, f"{path}/"):
                 state.add_url_rule(
                     rule,
-                    route_of(channel.name),
+                    route_of(source.name),
                     view,
-                    methods=channel.provider._methods,
+                    methods=source.provider._methods,
                 )
         # Without a prefix this would catch the whole app's stray POSTs.
         if (state.url_prefix or "").strip("/"):
@@ -254,11 +252,11 @@ class Webhooks(Blueprint):
     def _read_body(self, route: str | None, values: dict[str, Any] | None) -> None:
         if route and (source := self._sources_by_route.get(route.rpartition(".")[2])):
             runtime = self._runtime()
-            endpoint.read_body(runtime, runtime.channels[source])
+            endpoint.read_body(runtime, runtime.sources[source])
 
     def _receive(self, source: str, tenant: str | None = None) -> Response:
         runtime = self._runtime()
-        return response(endpoint.serve(runtime, runtime.channels[source], tenant))
+        return response(endpoint.serve(runtime, runtime.sources[source], tenant))
 
 
 def _unknown_source(stray: str) -> Response:

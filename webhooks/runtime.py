@@ -16,15 +16,15 @@ from .model.credentials import handles_secrets
 from .model.logs import log
 from .model.settings import Settings
 from .receiving.inbox import Inbox
-from .running.channel import Channel, usable_secrets
 from .running.dispatch import Dispatcher
 from .running.notify import Announcer
+from .running.source import Source, usable_secrets
 from .store.database import Database
 
 
 class Runtime:
     def __init__(
-        self, app: Flask, name: str, mounted_as: str, db: object, channels: Iterable[Channel]
+        self, app: Flask, name: str, mounted_as: str, db: object, sources: Iterable[Source]
     ) -> None:
         self.app = app
         self.name = name
@@ -32,7 +32,7 @@ class Runtime:
         self.settings = Settings.read(app.config)
         for problem in self.settings.problems():
             log.warning(problem)
-        self.channels = {channel.name: _configured(channel, app) for channel in channels}
+        self.sources = {source.name: _configured(source, app) for source in sources}
         self._db = db
         self._inbox: Inbox | None = None
         self._opening = threading.Lock()
@@ -88,32 +88,32 @@ def setting_name(source: str, suffix: str) -> str:
 
 
 @handles_secrets
-def _configured(channel: Channel, app: Flask) -> Channel:
+def _configured(source: Source, app: Flask) -> Source:
     """With the app's secret and URL filled in and checked."""
-    setting = setting_name(channel.name, "SECRET")
-    secret = app.config.get(setting) if channel.secret is None else channel.secret
+    setting = setting_name(source.name, "SECRET")
+    secret = app.config.get(setting) if source.secret is None else source.secret
     advice = f"Set app.config[{setting!r}] before the blueprint is registered, or pass secret=."
     if secret is None:
-        raise ConfigurationError(f"Source {channel.name!r} has no secret. {advice}")
+        raise ConfigurationError(f"Source {source.name!r} has no secret. {advice}")
     if not callable(secret):
         try:
-            secret = usable_secrets(channel.provider, secret)
+            secret = usable_secrets(source.provider, secret)
         except ConfigurationError as error:
-            raise ConfigurationError(f"Source {channel.name!r}: {error}. {advice}") from None
-    elif channel.tenant:
+            raise ConfigurationError(f"Source {source.name!r}: {error}. {advice}") from None
+    elif source.tenant:
         raise ConfigurationError(
-            f"Source {channel.name!r} takes its tenant from the URL, because its secret is a "
+            f"Source {source.name!r} takes its tenant from the URL, because its secret is a "
             "function, so it cannot have tenant= too."
         )
     # A source named "database" must not take WEBHOOKS_DATABASE_URL for its own.
-    url_setting = setting_name(channel.name, "URL")
-    url = channel.url or (url_setting != "WEBHOOKS_DATABASE_URL" and app.config.get(url_setting))
+    url_setting = setting_name(source.name, "URL")
+    url = source.url or (url_setting != "WEBHOOKS_DATABASE_URL" and app.config.get(url_setting))
     if url:
         url = url.strip()
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.netloc or "?" in url:
             raise ConfigurationError(
-                f"The url of source {channel.name!r} must be a full http(s) URL with no query: "
+                f"The url of source {source.name!r} must be a full http(s) URL with no query: "
                 "each request's own query is appended."
             )
-    return replace(channel, secret=secret, url=url or None)
+    return replace(source, secret=secret, url=url or None)

@@ -14,7 +14,7 @@ from werkzeug.test import TestResponse
 from .model.credentials import Secret
 from .operations import signer
 from .providers.kit.base import Provider
-from .running.channel import Channel
+from .running.source import Source
 from .runtime import Runtime, runtimes
 from .store.removal import forget_everything
 from .web.endpoint import public_url
@@ -46,18 +46,18 @@ def deliver(
     """
     app = client.application
     runtime = _runtime_with(app, source_name)
-    channel = runtime.channels[source_name]
-    headers = {**signer.tenant_headers(channel.provider, tenant), **(headers or {})}
-    if not callable(channel.secret):
+    source = runtime.sources[source_name]
+    headers = {**signer.tenant_headers(source.provider, tenant), **(headers or {})}
+    if not callable(source.secret):
         tenant = None
     with app.app_context():
-        secrets = channel.secrets(tenant)
+        secrets = source.secrets(tenant)
     if not secrets:
         raise LookupError(f"Source {source_name!r} has no secret for tenant={tenant!r}.")
     path = runtime.path(source_name, tenant)
-    url = public_url(channel, app.request_class(EnvironBuilder(app, path).get_environ()), tenant)
+    url = public_url(source, app.request_class(EnvironBuilder(app, path).get_environ()), tenant)
     body = payload.encode() if isinstance(payload, str) else payload
-    with _able_to_sign(runtime, channel, secrets[0]) as (provider, secret):
+    with _able_to_sign(runtime, source, secrets[0]) as (provider, secret):
         unsigned = signer.unsigned(provider, body, id, type)
         delivery = signer.signed(provider, unsigned, secret.value, url, headers)
         query = urlsplit(delivery.url).query
@@ -70,31 +70,31 @@ def reset(app: Flask) -> None:
     """Forget all of the app's events, and all keys. Your own tables are left alone."""
     with app.app_context():
         for runtime in runtimes(app).values():
-            with runtime.database.connect() as link:
-                forget_everything(link, list(runtime.channels))
+            with runtime.database.connect() as connection:
+                forget_everything(connection, list(runtime.sources))
 
 
 def _runtime_with(app: Flask, source: str) -> Runtime:
     for runtime in runtimes(app).values():
-        if source in runtime.channels:
+        if source in runtime.sources:
             return runtime
-    known = sorted(name for runtime in runtimes(app).values() for name in runtime.channels)
+    known = sorted(name for runtime in runtimes(app).values() for name in runtime.sources)
     raise LookupError(f"The app has no source named {source!r}. It has: {known}.")
 
 
 @contextmanager
 def _able_to_sign(
-    runtime: Runtime, channel: Channel, secret: Secret[str]
+    runtime: Runtime, source: Source, secret: Secret[str]
 ) -> Iterator[tuple[Provider, Secret[str]]]:
     """Where only the vendor can sign, the source trusts a throwaway key for one request."""
     with _one_stand_in_at_a_time:
-        channel = runtime.channels[channel.name]
-        if stand_in := channel.provider._stand_in(secret.value):
+        source = runtime.sources[source.name]
+        if stand_in := source.provider._stand_in(secret.value):
             provider, key = stand_in
-            runtime.channels[channel.name] = replace(channel, provider=provider, secret=(key,))
+            runtime.sources[source.name] = replace(source, provider=provider, secret=(key,))
             try:
                 yield provider, Secret(key)
             finally:
-                runtime.channels[channel.name] = channel
+                runtime.sources[source.name] = source
             return
-    yield channel.provider, secret
+    yield source.provider, secret

@@ -48,7 +48,7 @@ def break_transaction():
     @sa.event.listens_for(Session, "after_commit")
     def commit_for_real(session):
         if ours := current_transaction():
-            driver(ours.link.connection).commit()
+            driver(ours.connection.core).commit()
 
 
 BREAKAGES = {"deduplication": break_deduplication, "transaction": break_transaction}

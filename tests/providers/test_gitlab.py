@@ -7,7 +7,7 @@ from standardwebhooks.webhooks import Webhook
 from webhooks.errors import ConfigurationError, NotAnEvent
 from webhooks.providers import Delivery, GitLab
 from webhooks.providers.kit.payloads import overlay, payload_digest
-from webhooks.running.channel import usable_secrets
+from webhooks.running.source import usable_secrets
 
 from .suite import ProviderSuite
 

@@ -13,7 +13,7 @@ from webhooks.errors import CannotSign, ConfigurationError
 from webhooks.operations import signer
 from webhooks.providers import Delivery
 from webhooks.providers.kit import certificates
-from webhooks.running.channel import usable_secrets
+from webhooks.running.source import usable_secrets
 
 from .suite import URL, ProviderSuite
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import requests
 
-from webhooks.store.connection import Link
+from webhooks.store.connection import Connection
 
 from ..support.servers import at_once, eventually, gunicorn, post
 from ..support.shop import stripe_event
@@ -62,7 +62,7 @@ def test_a_chunked_body_over_the_limit_is_refused(server):
 
 @pytest.mark.parametrize("kind", ["mariadb"])
 def test_even_a_failed_lock_gives_no_second_effect(shop, monkeypatch):
-    monkeypatch.setattr(Link, "_take", lambda self, key: None)
+    monkeypatch.setattr(Connection, "_take", lambda self, key: None)
 
     @shop.source().on("*")
     def handler(event):

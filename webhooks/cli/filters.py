@@ -11,7 +11,7 @@ import click
 from ..model.events import is_key
 from ..model.records import Record, Selection, State
 from ..model.text import parse_moment, printable
-from ..running.channel import Channel
+from ..running.source import Source
 from ..runtime import Runtime
 from ..store import search
 
@@ -74,17 +74,17 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def channel_named(runtime: Runtime, name: str) -> Channel:
-    if name not in runtime.channels:
-        known = ", ".join(runtime.channels) or "none"
+def source_named(runtime: Runtime, name: str) -> Source:
+    if name not in runtime.sources:
+        known = ", ".join(runtime.sources) or "none"
         raise click.UsageError(f"There is no source named {name!r}. Sources: {known}.")
-    return runtime.channels[name]
+    return runtime.sources[name]
 
 
 def sources_named(runtime: Runtime, names: Sequence[str]) -> tuple[str, ...]:
     """All of them, if none is named."""
-    named = (channel_named(runtime, name).name for name in dict.fromkeys(names))
-    return tuple(named) or tuple(runtime.channels)
+    named = (source_named(runtime, name).name for name in dict.fromkeys(names))
+    return tuple(named) or tuple(runtime.sources)
 
 
 def chosen(runtime: Runtime, selection: Selection) -> Iterable[Record]:

@@ -25,9 +25,9 @@ from .terminal import safe, when
 def status(runtime: Runtime, source: tuple[str, ...], as_json: bool) -> None:
     """Count events by source and state, count keys, and show the oldest unfinished one."""
     sources = sources_named(runtime, source)
-    with runtime.database.reading() as link:
-        numbers = counts.by_state(link, sources)
-        keys = counts.key_counts(link)
+    with runtime.database.reading() as connection:
+        numbers = counts.by_state(connection, sources)
+        keys = counts.key_counts(connection)
     oldest = {name: _oldest_unfinished(runtime, name) for name in sources}
     if as_json:
         for name, record in oldest.items():
@@ -84,8 +84,8 @@ def _csrf_problems(runtime: Runtime) -> Iterator[str]:
     app = runtime.app
     hooks = app.before_request_funcs.get(None, [])
     guards = [hook for hook in hooks if getattr(hook, "__module__", "").startswith("flask_wtf")]
-    for name, channel in runtime.channels.items():
-        path = runtime.path(name, "tenant" if callable(channel.secret) else None)
+    for name, source in runtime.sources.items():
+        path = runtime.path(name, "tenant" if callable(source.secret) else None)
         with app.test_request_context(path, method="POST"):
             try:
                 for guard in guards:

@@ -65,10 +65,10 @@ def replay(
             if file.name == "<stdin>":
                 raise click.UsageError("With --file -, --force needs --yes: it cannot ask.")
             _confirm("Events whose IDs were pruned may take effect a second time.")
-        only_source = runtime.channels[filters.sources[0]] if len(filters.sources) == 1 else None
+        only_source = runtime.sources[filters.sources[0]] if len(filters.sources) == 1 else None
         importer = Importer(
             runtime.inbox,
-            runtime.channels,
+            runtime.sources,
             selection,
             only_source,
             replay_plan("file", handler=handler),
@@ -89,7 +89,7 @@ def replay(
         chosen(runtime, selection), "Replaying", lambda: count(runtime, selection)
     )
     reports = (
-        replay_one(runtime.dispatcher, runtime.channels[record.source], record, plan, dry_run)
+        replay_one(runtime.dispatcher, runtime.sources[record.source], record, plan, dry_run)
         for record in records
     )
     print_reports(
@@ -98,7 +98,7 @@ def replay(
 
 
 def _check_handler(runtime: Runtime, sources: tuple[str, ...], handler: str) -> None:
-    known = {name for source in sources for name in runtime.channels[source].handlers.by_name}
+    known = {name for source in sources for name in runtime.sources[source].handlers.by_name}
     if handler not in known:
         names = ", ".join(sorted(known)) or "none"
         raise click.UsageError(f"There is no handler named {handler!r}. Handlers: {names}.")
@@ -106,7 +106,7 @@ def _check_handler(runtime: Runtime, sources: tuple[str, ...], handler: str) -> 
 
 def _runnable(runtime: Runtime, selection: Selection, plan: Plan) -> int:
     records = chosen(runtime, selection)
-    return sum(1 for each in records if plan.handlers(runtime.channels[each.source], each))
+    return sum(1 for each in records if plan.handlers(runtime.sources[each.source], each))
 
 
 def _confirm(warning: str) -> None:

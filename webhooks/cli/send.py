@@ -12,17 +12,18 @@ import requests
 from ..errors import CannotSign, NotAnEvent
 from ..model.records import State
 from ..model.text import printable, shorten
-from ..operations import send, signer
+from ..operations import signer
 from ..operations.export_format import is_export
 from ..operations.importer import listed
 from ..operations.json_stream import Broken, documents
+from ..operations.send import post
 from ..providers.kit.base import Delivery
-from ..running.channel import Channel
+from ..running.source import Source
 from ..runtime import Runtime
 from ..web.endpoint import tenant_url
 from . import terminal
 from .command import JSON_FILE, examples
-from .filters import channel_named
+from .filters import source_named
 from .terminal import safe
 
 _LOCAL = "--to http://127.0.0.1:8000/webhooks"
@@ -35,7 +36,7 @@ _LOCAL = "--to http://127.0.0.1:8000/webhooks"
         f"send github push.json {_LOCAL}/github --type push",
     )
 )
-@click.argument("source")
+@click.argument("name", metavar="SOURCE")
 @click.argument("file", type=JSON_FILE)
 @click.option("--to", "url", required=True, metavar="URL", help="The source's full URL.")
 @click.option("--times", default=1, type=click.IntRange(1, 1000), help="Send this many at once.")
@@ -43,13 +44,13 @@ _LOCAL = "--to http://127.0.0.1:8000/webhooks"
 @click.option("--type", "event_type", help="The event type, likewise.")
 @click.option("--tenant", help="Whose secret to sign with, or Shopify's shop.")
 def send(
-    runtime: Runtime, source: str, file: TextIO, url: str, times: int, **given: str | None
+    runtime: Runtime, name: str, file: TextIO, url: str, times: int, **given: str | None
 ) -> None:
     """Sign the events in FILE afresh and post them, as the provider would.
 
     It retries 409, 429, 5xx and timeouts. FILE holds the provider's JSON, or an export.
     """
-    channel = channel_named(runtime, source)
+    source = source_named(runtime, name)
     if not re.match(r"https?://[^/?]", url):
         raise click.BadParameter("it must begin with http:// or https://", param_hint="--to")
     outcomes: set[bool] = set()
@@ -60,9 +61,9 @@ def send(
             continue
         for value in listed(document.value):
             try:
-                target, sign = _prepare(channel, value, url, **given)
+                target, sign = _prepare(source, value, url, **given)
             except CannotSign as error:
-                raise click.UsageError(f"Cannot sign for {source!r}: {error}") from None
+                raise click.UsageError(f"Cannot sign for {name!r}: {error}") from None
             except NotAnEvent as error:
                 hint = "; give it with --id or --type" if "header" in str(error) else ""
                 terminal.note(f"line {document.line}: {error}{hint}")
@@ -76,7 +77,7 @@ def send(
 
 
 def _prepare(
-    channel: Channel,
+    source: Source,
     value: Any,
     url: str,
     event_id: str | None,
@@ -84,9 +85,9 @@ def _prepare(
     tenant: str | None,
 ) -> tuple[str, Callable[[], Delivery]]:
     """Where to post, and a function that signs as of the moment it is called."""
-    provider = channel.provider
+    provider = source.provider
     if is_export(value):
-        if value.get("source") != channel.name:
+        if value.get("source") != source.name:
             raise NotAnEvent(f"it was exported from source {value.get('source')!r}")
         if value.get("state") == State.DISCARDED:
             raise NotAnEvent("it was discarded, and would run if it were sent")
@@ -95,16 +96,14 @@ def _prepare(
     else:
         delivery = signer.unsigned(provider, value, event_id, event_type)
     headers = signer.tenant_headers(provider, tenant)
-    in_url = tenant if callable(channel.secret) else None
-    secrets = channel.secrets(in_url)
+    in_url = tenant if callable(source.secret) else None
+    secrets = source.secrets(in_url)
     if not secrets:
-        raise click.UsageError(
-            f"Source {channel.name!r} needs a --tenant that it has a secret for."
-        )
+        raise click.UsageError(f"Source {source.name!r} needs a --tenant that it has a secret for.")
     address, mark, query = url.partition("?")
-    if in_url and not address.rstrip("/").endswith(tenant_url(f"/{channel.name}", in_url)):
+    if in_url and not address.rstrip("/").endswith(tenant_url(f"/{source.name}", in_url)):
         address = tenant_url(address, in_url)
-    public = tenant_url(channel.url, in_url) if channel.url else address
+    public = tenant_url(source.url, in_url) if source.url else address
 
     def sign() -> Delivery:
         return signer.signed(provider, delivery, secrets[0].value, public + mark + query, headers)
@@ -122,7 +121,7 @@ def _send_at_once(url: str, sign: Callable[[], Delivery], times: int) -> list[bo
     def one(_: int) -> bool:
         barrier.wait()
         try:
-            response = send.post(url, sign, on_retry)
+            response = post(url, sign, on_retry)
         except requests.RequestException as error:
             terminal.note(f"No answer from {url}: {error}")
             return False

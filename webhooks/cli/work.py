@@ -24,9 +24,9 @@ def work(runtime: Runtime, concurrency: int, burst: bool) -> None:
 
     Any number may run, on any hosts. SIGTERM lets the current events finish.
     """
-    worker = Worker(runtime.dispatcher, runtime.channels, runtime.app.app_context, burst)
+    worker = Worker(runtime.dispatcher, runtime.sources, runtime.app.app_context, burst)
     with _visible_log(), _stopped_by_signals(worker.stopping):
-        terminal.note(f"Working on {', '.join(runtime.channels)}.")
+        terminal.note(f"Working on {', '.join(runtime.sources)}.")
         worker.run(concurrency)
     if worker.failed:
         raise click.ClickException(f"{counted(len(worker.failed), 'event')} failed.")

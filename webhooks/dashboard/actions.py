@@ -51,8 +51,8 @@ def tally(reports: Iterable[Report]) -> Counter[str]:
 
 
 def replay(runtime: Runtime, record: Record) -> Report:
-    channel = runtime.channels[record.source]
-    return replay_one(runtime.dispatcher, channel, record, replay_plan("dashboard"))
+    source = runtime.sources[record.source]
+    return replay_one(runtime.dispatcher, source, record, replay_plan("dashboard"))
 
 
 def replay_group(runtime: Runtime, cause: counts.Cause) -> Counter[str]:

@@ -88,10 +88,10 @@ class Backlog(Collector):
             "Of the oldest pending or failed event.",
             labels=["source"],
         )
-        database, sources = self._runtime.database, list(self._runtime.channels)
+        database, sources = self._runtime.database, list(self._runtime.sources)
         try:
-            with database.reading() as link:
-                numbers = counts.by_state(link, sources, (*UNFINISHED, State.CONFLICT))
+            with database.reading() as connection:
+                numbers = counts.by_state(connection, sources, (*UNFINISHED, State.CONFLICT))
             for source in sources:
                 oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))
                 age.add_metric(

@@ -38,13 +38,13 @@ def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[lis
 
 def _selection(runtime: Runtime, filters: Mapping[str, str]) -> Selection:
     source, state, event_id = filters.get("source"), filters.get("state"), filters.get("id")
-    if source and source not in runtime.channels:
+    if source and source not in runtime.sources:
         raise ValueError(f"There is no source named {source!r}.")
     if state and state not in list(State):
         raise ValueError(f"There is no state named {state!r}.")
     since, until = filters.get("since"), filters.get("until")
     return Selection(
-        sources=(source,) if source else tuple(runtime.channels),
+        sources=(source,) if source else tuple(runtime.sources),
         # A pasted ID often brings a space along, but an ID may also end in one.
         ids=(event_id, event_id.strip()) if event_id else (),
         tenant=filters.get("tenant"),

@@ -35,17 +35,17 @@ class Chart(NamedTuple):
 
 
 def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
-    sources, end = tuple(runtime.channels), now()
-    with runtime.database.reading() as link:
-        numbers = counts.by_state(link, sources, cap=COUNT_CAP + 1)
-        since = counts.reach(link, sources, end - length, COUNT_CAP)
+    sources, end = tuple(runtime.sources), now()
+    with runtime.database.reading() as connection:
+        numbers = counts.by_state(connection, sources, cap=COUNT_CAP + 1)
+        since = counts.reach(connection, sources, end - length, COUNT_CAP)
         width = max((end - since) / _BARS, timedelta(milliseconds=1))
-        histogram = counts.histogram(link, sources, since, width)
+        histogram = counts.histogram(connection, sources, since, width)
         groups = [
             group
             for source in sources
             if numbers[source, State.FAILED] or numbers[source, State.DEAD]
-            for group in counts.failure_groups(link, source, GROUP_CAP, MOST_GROUPS)
+            for group in counts.failure_groups(connection, source, GROUP_CAP, MOST_GROUPS)
         ]
     broken = (numbers[source, state] for source in sources for state in (State.FAILED, State.DEAD))
     return {

@@ -56,15 +56,15 @@ class Dashboard(Blueprint):
         runtime, asked = self._runtime(), request.args.get("range", "")
         chosen = asked if asked in overview.RANGES else "24h"
         shown = overview.overview(runtime, overview.RANGES[chosen])
-        channels = runtime.channels
+        sources = runtime.sources
         if not shown["counts"].total():
             urls = {
                 name: request.root_url.rstrip("/")
-                + runtime.path(name, "TENANT" if callable(channel.secret) else None)
-                for name, channel in channels.items()
+                + runtime.path(name, "TENANT" if callable(source.secret) else None)
+                for name, source in sources.items()
             }
             return self._page("empty", urls=urls, command=runtime.name)
-        providers = {name: type(channel.provider).__name__ for name, channel in channels.items()}
+        providers = {name: type(source.provider).__name__ for name, source in sources.items()}
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown
         )
@@ -72,7 +72,7 @@ class Dashboard(Blueprint):
     def _events(self) -> ResponseReturnValue:
         runtime, before = self._runtime(), request.args.get("before", "")
         filters = {name: value for name in listing.FILTERS if (value := request.args.get(name))}
-        form = {"filters": filters, "sources": list(runtime.channels), "before": before}
+        form = {"filters": filters, "sources": list(runtime.sources), "before": before}
         try:
             records, older = listing.page(runtime, filters, before)
         except ValueError as error:
@@ -119,8 +119,8 @@ class Dashboard(Blueprint):
             self._require(key).source,
             request.form["handler"],
         )
-        with runtime.database.connect() as link:
-            failures = [it for it in events.failures_of(link, key) if it.handler == handler]
+        with runtime.database.connect() as connection:
+            failures = [it for it in events.failures_of(connection, key) if it.handler == handler]
         if not failures:  # it has succeeded since the page was shown
             return _report({"skipped": 1})
         return _report(
@@ -129,7 +129,7 @@ class Dashboard(Blueprint):
 
     def _find(self, key: str) -> Record | None:
         runtime = self._runtime()
-        selection = Selection(sources=tuple(runtime.channels), keys=(key,), states=tuple(State))
+        selection = Selection(sources=tuple(runtime.sources), keys=(key,), states=tuple(State))
         return search.oldest(runtime.database, selection) if is_key(key) else None
 
     def _require(self, key: str) -> Record:

@@ -10,7 +10,7 @@ from ..model.records import Record, State
 from ..providers.kit.base import Defect, ParsedEvent
 from ..providers.kit.payloads import moment
 from ..receiving.arrivals import Arrival, arrival, without_credentials
-from ..running.channel import Channel
+from ..running.source import Source
 
 FORMAT = "flask-webhook-inbox"
 VERSION = 1
@@ -48,7 +48,7 @@ def is_export(document: Any) -> bool:
     return isinstance(document, dict) and document.get("format") == FORMAT
 
 
-def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Exported:
+def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported:
     """Raises :class:`NotAnEvent`, naming what is wrong with the line."""
     if line.get("version") != VERSION:
         raise NotAnEvent(
@@ -56,9 +56,9 @@ def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Export
             f"version {VERSION}; for a later one, upgrade the package"
         )
     source = _field(line, "source", str)
-    if source not in channels:
+    if source not in sources:
         raise NotAnEvent(f"this app has no source named {source!r}")
-    channel, received_at = channels[source], moment(line.get("received_at"))
+    source, received_at = sources[source], moment(line.get("received_at"))
     if received_at is None:
         raise NotAnEvent("its 'received_at' is not a time")
     if _field(line, "state", str) not in list(State):
@@ -79,11 +79,11 @@ def read_export(line: dict[str, Any], channels: Mapping[str, Channel]) -> Export
         element = Defect(line["payload"], defect)
     tenant = _field(line, "tenant", str | None) or None
     found = arrival(
-        channel,
+        source,
         element,
         tenant,
         received_at,
-        lambda: without_credentials(headers, channel.provider),
+        lambda: without_credentials(headers, source.provider),
     )
     state = State(line["state"])
     if pruned:

@@ -15,11 +15,13 @@ OVERDUE_AFTER = timedelta(minutes=10)
 
 def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
     """Each names what is wrong and the command that deals with it."""
-    with database.reading() as link:
-        numbers = counts.by_state(link, sources, (State.DEAD, State.CONFLICT))
-        overdue = {name: counts.due_before(link, name, now() - OVERDUE_AFTER) for name in sources}
+    with database.reading() as connection:
+        numbers = counts.by_state(connection, sources, (State.DEAD, State.CONFLICT))
+        overdue = {
+            name: counts.due_before(connection, name, now() - OVERDUE_AFTER) for name in sources
+        }
         unpruned = removal.anything_older(
-            link,
+            connection,
             sources,
             ids=now() - _with_grace(settings.keep_ids),
             payloads=now() - _with_grace(settings.keep_payloads),

@@ -23,9 +23,9 @@ class History:
 
 
 def history_of(database: Database, key: str) -> History | None:
-    with database.reading() as link:
-        record = events.load(link, key)
-        failures = {failure.handler: failure for failure in events.failures_of(link, key)}
+    with database.reading() as connection:
+        record = events.load(connection, key)
+        failures = {failure.handler: failure for failure in events.failures_of(connection, key)}
     if record is None:
         return None
     beside = Selection(sources=(record.source,), ids=(record.id,), states=(State.CONFLICT,))

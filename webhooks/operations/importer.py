@@ -11,9 +11,9 @@ from ..model.records import Record, Selection, State
 from ..receiving.arrivals import Arrival, arrivals_in
 from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox, provider_sees_no_difference
-from ..running.channel import Channel
 from ..running.failures import summary
 from ..running.plans import Plan
+from ..running.source import Source
 from ..store import removal, search
 from .export_format import is_export, read_export
 from .json_stream import Broken, Document
@@ -35,10 +35,10 @@ class _Candidate(NamedTuple):
 @dataclass(frozen=True)
 class Importer:
     inbox: Inbox
-    channels: Mapping[str, Channel]
+    sources: Mapping[str, Source]
     selection: Selection
     #: Whose own JSON the file holds, where it is not an export.
-    channel: Channel | None
+    source: Source | None
     plan: Plan
     #: Also take events that may have run before their IDs were pruned.
     admit_old: bool
@@ -76,7 +76,7 @@ class Importer:
     def _chosen(self, value: Any) -> Iterator[_Candidate | Report]:
         found: list[tuple[Arrival, Record, datetime | None]]
         if is_export(value):
-            arrival, state = read_export(value, self.channels)
+            arrival, state = read_export(value, self.sources)
             found = [(arrival, replace(arrival.record(), state=state), arrival.received_at)]
         else:
             # It was never received, so --since and --until go by when it occurred.
@@ -95,21 +95,21 @@ class Importer:
                 yield Report(as_filed, LEFT_OUT)
 
     def _providers_own(self, value: Any) -> list[Arrival]:
-        channel, tenant = self.channel, self.selection.tenant
-        if channel is None:
+        source, tenant = self.source, self.selection.tenant
+        if source is None:
             raise NotAnEvent("it is not from an export; name the provider's source with --source")
-        if callable(channel.secret) and not channel.secrets(tenant):
-            raise NotAnEvent(f"source {channel.name!r} needs a --tenant that it has a secret for")
-        delivery = channel.provider._compose(value, None, None)
+        if callable(source.secret) and not source.secrets(tenant):
+            raise NotAnEvent(f"source {source.name!r} needs a --tenant that it has a secret for")
+        delivery = source.provider._compose(value, None, None)
         try:
-            arrivals = arrivals_in(channel, delivery, tenant if callable(channel.secret) else None)
+            arrivals = arrivals_in(source, delivery, tenant if callable(source.secret) else None)
         except NotAnEvent as error:
             if "header" in str(error):
                 raise NotAnEvent(f"{error}: only `send --id` can add it") from None
             raise
         # A tenant that comes from a header is lost in a file, and the event would pass for new.
-        unowned = tuple(it.parsed.id for it in arrivals if channel.tenant and it.tenant is None)
-        namesakes = Selection(sources=(channel.name,), ids=unowned)
+        unowned = tuple(it.parsed.id for it in arrivals if source.tenant and it.tenant is None)
+        namesakes = Selection(sources=(source.name,), ids=unowned)
         for record in search.find(self.inbox.dispatcher.database, namesakes) if unowned else ():
             if record.tenant is not None:
                 raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
@@ -119,8 +119,8 @@ class Importer:
         if not candidates:
             return
         known = self._stored(candidates)
-        with self.inbox.dispatcher.database.connect() as link:
-            horizons = {} if self.admit_old else removal.horizons_of(link)
+        with self.inbox.dispatcher.database.connect() as connection:
+            horizons = {} if self.admit_old else removal.horizons_of(connection)
         admitted = []
         for each in candidates:
             horizon = horizons.get(each.record.source)
@@ -142,20 +142,20 @@ class Importer:
                 detail = "another event has this ID and different content"
                 yield Report(replace(record, state=State.CONFLICT), "conflict", detail, ok=False)
                 continue
-            channel, content = each.arrival.channel, each.record.content
+            source, content = each.arrival.source, each.record.content
             dispatcher = self.inbox.dispatcher
-            yield replay_one(dispatcher, channel, record, self.plan, self.dry_run, content)
+            yield replay_one(dispatcher, source, record, self.plan, self.dry_run, content)
 
     def _would_conflict(self, each: _Candidate, known: Mapping[str, Record]) -> bool:
         first = known.get(each.record.key)
         if first is None or first.digest == each.record.digest:
             return False
-        with self.inbox.dispatcher.database.connect() as link:
-            return not provider_sees_no_difference(link, each.arrival)
+        with self.inbox.dispatcher.database.connect() as connection:
+            return not provider_sees_no_difference(connection, each.arrival)
 
     def _stored(self, candidates: list[_Candidate]) -> dict[str, Record]:
         keys = tuple(each.record.key for each in candidates)
-        selection = Selection(sources=tuple(self.channels), keys=keys)
+        selection = Selection(sources=tuple(self.sources), keys=keys)
         found = search.find(self.inbox.dispatcher.database, selection) if keys else ()
         return {record.key: record for record in found}
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from ..errors import InProgress
 from ..model.records import Content, Record, State
-from ..running.channel import Channel
 from ..running.dispatch import Dispatcher
 from ..running.plans import Plan
+from ..running.source import Source
 
 #: The result for an event in a file that the filters did not choose.
 LEFT_OUT = "left out by the filters"
@@ -26,14 +26,14 @@ class Report:
 
 def replay_one(
     dispatcher: Dispatcher,
-    channel: Channel,
+    source: Source,
     record: Record,
     plan: Plan,
     dry_run: bool = False,
     content: Content | None = None,
 ) -> Report:
     """``record`` is from a listing. ``content`` stands in for a pruned payload."""
-    names = plan.handlers(channel, record)
+    names = plan.handlers(source, record)
     if not names:
         return _skipped(record, plan)
     if record.pruned and not content:
@@ -41,7 +41,7 @@ def replay_one(
     if dry_run:
         return Report(record, "would run", handlers=names)
     try:
-        result = dispatcher.process(channel, record.key, plan, content)
+        result = dispatcher.process(source, record.key, plan, content)
     except InProgress:
         return busy(record)
     if result is None or result.record.pruned:

@@ -38,16 +38,16 @@ def discard(database: Database, records: Iterable[Record]) -> Iterator[Report]:
 
 
 def _discard(database: Database, listed: Record) -> Report:
-    with database.connect() as link, link.lock(listed.key):
-        record = events.load(link, listed.key)
+    with database.connect() as connection, connection.lock(listed.key):
+        record = events.load(connection, listed.key)
         if record is None:
             return Report(listed, "skipped", "it is gone already")
         if record.state is State.CONFLICT:
-            removal.drop_conflict(link, record.key)
+            removal.drop_conflict(connection, record.key)
             return Report(record, "cleared")
         if record.state not in UNFINISHED:
             return Report(record, "skipped", "it is finished")
         transitions.end(record, State.DISCARDED)
-        with events.changing(link, record):
-            events.save(link, record)
+        with events.changing(connection, record):
+            events.save(connection, record)
         return Report(record, "discarded")

@@ -6,19 +6,19 @@ from ..errors import HandlerFailed
 from ..model.events import is_key
 from ..model.records import WAITING, Outcome, Selection
 from ..model.text import printable
-from ..running.channel import Channel
 from ..running.dispatch import Dispatcher
 from ..running.plans import TASK
+from ..running.source import Source
 from ..store import search
 
 
-def process(dispatcher: Dispatcher, channels: Mapping[str, Channel], key: str) -> str:
+def process(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
     dispatcher.database.commit_open_session()  # its snapshot may be older than the event
-    selection = Selection(sources=tuple(channels), keys=(key,))
+    selection = Selection(sources=tuple(sources), keys=(key,))
     record = search.oldest(dispatcher.database, selection) if is_key(key) else None
     if record and record.state not in WAITING:
         return record.state.value
-    result = record and dispatcher.process(channels[record.source], key, TASK)
+    result = record and dispatcher.process(sources[record.source], key, TASK)
     if not result:
         raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
     # After a crash on the last attempt nothing ran, and a queue's retry could not help.

@@ -12,9 +12,9 @@ from ..errors import InProgress
 from ..model.backoff import backoff
 from ..model.logs import log
 from ..model.records import now
-from ..running.channel import Channel
 from ..running.dispatch import Dispatcher
 from ..running.plans import DUE
+from ..running.source import Source
 from ..store import search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
@@ -27,7 +27,7 @@ _OUTAGES_IN_A_BURST = 4
 @dataclass
 class Worker:
     dispatcher: Dispatcher
-    channels: Mapping[str, Channel]
+    sources: Mapping[str, Source]
     thread_context: Callable[[], AbstractContextManager[object]]
     burst: bool = False
     #: Set it to finish the current events and return.
@@ -74,13 +74,13 @@ class Worker:
     def _run_due(self) -> bool:
         """One pass over all that is due now. Says whether it changed anything."""
         progressed = False
-        for page in search.due(self.dispatcher.database, list(self.channels), now()):
+        for page in search.due(self.dispatcher.database, list(self.sources), now()):
             page.reverse()
             shuffled = False
             while page and not self.stopping.is_set():
                 source, key = page.pop()
                 try:
-                    result = self.dispatcher.process(self.channels[source], key, DUE)
+                    result = self.dispatcher.process(self.sources[source], key, DUE)
                 except InProgress:
                     continue
                 if result and result.changed:
@@ -98,7 +98,7 @@ class Worker:
     def _prune(self) -> None:
         dispatcher = self.dispatcher
         try:
-            for _ in retention.prune(dispatcher.database, dispatcher.settings, list(self.channels)):
+            for _ in retention.prune(dispatcher.database, dispatcher.settings, list(self.sources)):
                 if self.stopping.is_set():
                     return
         except DATABASE_ERRORS as error:

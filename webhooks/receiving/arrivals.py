@@ -24,7 +24,7 @@ from ..providers.kit.base import (
     TooManyEvents,
 )
 from ..providers.kit.payloads import as_text, payload_digest
-from ..running.channel import Channel
+from ..running.source import Source
 
 MAX_ID_LENGTH = 1024
 MAX_NAME_LENGTH = 255
@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Arrival:
     """An event with its identity. A duplicate needs no more than this."""
 
-    channel: Channel
+    source: Source
     parsed: ParsedEvent
     tenant: str | None
     key: str
@@ -56,7 +56,7 @@ class Arrival:
         parsed, headers = self.parsed, storable(self.headers())
         return Record(
             key=self.key,
-            source=self.channel.name,
+            source=self.source.name,
             tenant=self.tenant,
             id=parsed.id,
             type=parsed.type,
@@ -72,16 +72,16 @@ class Arrival:
         """The record as it is stored on first sight. ``accept`` is asked once."""
         if self._first:
             return self._first
-        record, channel = self.record(), self.channel
-        names = channel.matching(record.type)
+        record, source = self.record(), self.source
+        names = source.matching(record.type)
         if self.finished_as:
             record.state = self.finished_as
         elif record.defect:
             record.state = State.DEAD
-        elif channel.accept and not _ask("accept", channel.accept, self, record):
+        elif source.accept and not _ask("accept", source.accept, self, record):
             record.state = State.DISCARDED
         # A process that only defers may not have imported any handlers.
-        elif names or (channel.defer and not channel.handlers.by_name):
+        elif names or (source.defer and not source.handlers.by_name):
             record.handlers = dict.fromkeys(names, Outcome.PENDING)
             record.due_at = record.received_at
         else:
@@ -90,19 +90,19 @@ class Arrival:
         return record
 
     def conflict_record(self) -> Record:
-        key = event_key(self.channel.name, self.tenant, self.parsed.id, "conflict", self.digest)
+        key = event_key(self.source.name, self.tenant, self.parsed.id, "conflict", self.digest)
         return replace(self.record(), key=key, state=State.CONFLICT)
 
 
 def arrivals_in(
-    channel: Channel, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]] = ()
+    source: Source, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]] = ()
 ) -> list[Arrival]:
     """The events in a delivery. Raises :class:`NotAnEvent`."""
-    elements = _parse(channel.provider, delivery)
+    elements = _parse(source.provider, delivery)
     received_at = datetime.fromtimestamp(delivery.now, UTC)
 
     def headers() -> dict[str, str]:
-        return without_credentials(delivery.headers, channel.provider, secrets)
+        return without_credentials(delivery.headers, source.provider, secrets)
 
     arrivals = []
     for index, element in enumerate(elements):
@@ -111,7 +111,7 @@ def arrivals_in(
         try:
             if len(elements) > 1:
                 _serialise(element.payload)  # now, while it can still be set aside alone
-            each = arrival(channel, element, tenant, moment, headers)
+            each = arrival(source, element, tenant, moment, headers)
         except NotAnEvent as error:
             if len(elements) == 1:
                 raise
@@ -119,20 +119,20 @@ def arrivals_in(
             if _nesting(kept) > MAX_NESTING:
                 # The defect's ID is the digest of this text, so its numbers are spelled as floats.
                 kept = _as_text(kept, _dump)
-            each = arrival(channel, Defect(kept, str(error)), tenant, moment, headers)
-        if not channel.deduplicate:
+            each = arrival(source, Defect(kept, str(error)), tenant, moment, headers)
+        if not source.deduplicate:
             own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
             each.parsed = replace(each.parsed, id=own_id)
-        if channel.tenant and tenant is None and not each.defect:
-            each.tenant = _tenant_of(each, channel.tenant)
-        if each.tenant != tenant or not channel.deduplicate:
-            each.key = event_key(channel.name, each.tenant, each.parsed.id)
+        if source.tenant and tenant is None and not each.defect:
+            each.tenant = _tenant_of(each, source.tenant)
+        if each.tenant != tenant or not source.deduplicate:
+            each.key = event_key(source.name, each.tenant, each.parsed.id)
         arrivals.append(each)
     return arrivals
 
 
 def arrival(
-    channel: Channel,
+    source: Source,
     element: ParsedEvent | Defect,
     tenant: str | None,
     received_at: datetime,
@@ -144,14 +144,14 @@ def arrival(
             parsed = ParsedEvent(digest, "", element.payload)
         else:
             parsed, defect = _checked(element), None
-            digest = payload_digest([parsed.type, channel.provider.content(parsed.payload)])
+            digest = payload_digest([parsed.type, source.provider.content(parsed.payload)])
     except NotAnEvent:
         raise
     except Exception as error:
         raise NotAnEvent(f"the payload cannot be read ({type(error).__name__})") from error
     _check_length("tenant", tenant or "", MAX_NAME_LENGTH)
-    key = event_key(channel.name, tenant, parsed.id)
-    return Arrival(channel, parsed, tenant, key, digest, received_at, headers, defect)
+    key = event_key(source.name, tenant, parsed.id)
+    return Arrival(source, parsed, tenant, key, digest, received_at, headers, defect)
 
 
 def without_credentials(
@@ -201,7 +201,7 @@ def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None
 
 def _ask(option: str, function: Callable[[Event], T], each: Arrival, record: Record) -> T:
     try:
-        return function(replace(each.channel.event(record), headers=Headers(each.headers())))
+        return function(replace(each.source.event(record), headers=Headers(each.headers())))
     except Exception as error:
         raise CallbackFailed(f"the source's {option} function raised") from error
 

@@ -18,14 +18,14 @@ def under_stored_ids(database: Database, arrivals: Sequence[Arrival]) -> Sequenc
     if not aliases:
         return arrivals
     chosen: dict[str, Arrival] = {}
-    with database.connect() as link:
+    with database.connect() as connection:
         former_keys = {alias.key for found in aliases.values() for alias in found}
-        seen = events.glances(link, [*aliases, *former_keys])
+        seen = events.glances(connection, [*aliases, *former_keys])
         for key, found in aliases.items():
             for alias in found:
                 if key in seen or key in chosen or alias.key not in seen:
                     continue
-                stored = events.load(link, alias.key)
+                stored = events.load(connection, alias.key)
                 if stored and _is_stored_as(alias, stored):
                     chosen[key] = alias
                     # A row stands for one event, though several may have shared its ID.
@@ -37,19 +37,19 @@ def under_stored_ids(database: Database, arrivals: Sequence[Arrival]) -> Sequenc
 
 
 def _aliases(arrival: Arrival) -> list[Arrival]:
-    provider = arrival.channel.provider
-    if not isinstance(provider, CorrectedIds) or arrival.defect or not arrival.channel.deduplicate:
+    provider = arrival.source.provider
+    if not isinstance(provider, CorrectedIds) or arrival.defect or not arrival.source.deduplicate:
         return []
     return [_renamed(arrival, each) for each in provider._former_ids(arrival.parsed.payload)]
 
 
 def _renamed(arrival: Arrival, event_id: str) -> Arrival:
-    key = event_key(arrival.channel.name, arrival.tenant, event_id)
+    key = event_key(arrival.source.name, arrival.tenant, event_id)
     return replace(arrival, parsed=replace(arrival.parsed, id=event_id), key=key, _first=None)
 
 
 def _is_stored_as(arrival: Arrival, stored: Record) -> bool:
-    provider, payload, content = arrival.channel.provider, arrival.parsed.payload, stored.content
+    provider, payload, content = arrival.source.provider, arrival.parsed.payload, stored.content
     assert isinstance(provider, CorrectedIds)
     is_alike = stored.digest == arrival.digest or (
         content is not None and provider._same_content(json.loads(content.payload), payload)

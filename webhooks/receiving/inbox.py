@@ -14,7 +14,7 @@ from ..running.dispatch import Dispatcher
 from ..running.plans import REDELIVERY
 from ..running.transitions import Result
 from ..store import events
-from ..store.connection import Link
+from ..store.connection import Connection
 from .arrivals import Arrival
 from .former_ids import under_stored_ids
 
@@ -69,59 +69,63 @@ class Inbox:
     def admit(self, arrivals: Sequence[Arrival]) -> list[Admission]:
         """Store what is new in one commit, and keep conflicts. Runs no handler."""
         database, settings = self.dispatcher.database, self.dispatcher.settings
-        with database.connect() as link:
-            seen = events.glances(link, [arrival.key for arrival in arrivals])
+        with database.connect() as connection:
+            seen = events.glances(connection, [arrival.key for arrival in arrivals])
         new: dict[str, Record] = {}
         head_start = now() + settings.wait_after(1)
         for arrival in arrivals:
             if arrival.key not in seen and arrival.key not in new:
                 record = new[arrival.key] = arrival.first_record()
-                if record.due_at and not arrival.channel.defer:
+                if record.due_at and not arrival.source.defer:
                     # The caller is about to run it. A worker steps in only if it does not.
                     record.due_at = head_start + timedelta(microseconds=len(new))
         admissions = []
-        with database.connect() as link:
+        with database.connect() as connection:
             if new:
-                events.add_all(link, list(new.values()))
-                seen |= events.glances(link, list(new))
+                events.add_all(connection, list(new.values()))
+                seen |= events.glances(connection, list(new))
             for arrival in arrivals:
                 found = _stored(seen.get(arrival.key))
-                is_conflict = self._keep_if_conflict(link, arrival, found)
+                is_conflict = self._keep_if_conflict(connection, arrival, found)
                 ours = None if is_conflict else new.pop(arrival.key, None)
                 if ours:
-                    self.dispatcher.announcer.stored(link, arrival.channel, ours)
+                    self.dispatcher.announcer.stored(connection, arrival.source, ours)
                 admissions.append(Admission(found.state, ours is not None, is_conflict))
         return admissions
 
     def _receive_one(self, arrival: Arrival) -> Receipt:
         database = self.dispatcher.database
-        with database.connect() as link:
-            if seen := events.glance(link, arrival.key):
-                return self._receive_again(link, arrival, seen)
-            if not arrival.channel.accept:
-                return self._first_sight(link, arrival, arrival.first_record())
+        with database.connect() as connection:
+            if seen := events.glance(connection, arrival.key):
+                return self._receive_again(connection, arrival, seen)
+            if not arrival.source.accept:
+                return self._first_sight(connection, arrival, arrival.first_record())
         # `accept` may query the database, so it runs while we hold no connection.
         record = arrival.first_record()
-        with database.connect() as link:
-            return self._first_sight(link, arrival, record)
+        with database.connect() as connection:
+            return self._first_sight(connection, arrival, record)
 
-    def _first_sight(self, link: Link, arrival: Arrival, record: Record) -> Receipt:
-        if record.state is State.PENDING and not arrival.channel.defer:
+    def _first_sight(self, connection: Connection, arrival: Arrival, record: Record) -> Receipt:
+        if record.state is State.PENDING and not arrival.source.defer:
             try:
-                if result := self.dispatcher.first_attempt(link, arrival.channel, record):
+                if result := self.dispatcher.first_attempt(connection, arrival.source, record):
                     return _receipt(result)
             except InProgress:
-                return self._busy(link, arrival)
-        elif events.add(link, record):
-            self.dispatcher.announcer.stored(link, arrival.channel, record)
+                return self._busy(connection, arrival)
+        elif events.add(connection, record):
+            self.dispatcher.announcer.stored(connection, arrival.source, record)
             return Receipt(Verdict.ACCEPTED, record.state)
         # Another delivery stored it first.
-        return self._receive_again(link, arrival, _stored(events.glance(link, arrival.key)))
+        return self._receive_again(
+            connection, arrival, _stored(events.glance(connection, arrival.key))
+        )
 
-    def _receive_again(self, link: Link, arrival: Arrival, seen: Glance) -> Receipt:
-        if self._keep_if_conflict(link, arrival, seen):
+    def _receive_again(self, connection: Connection, arrival: Arrival, seen: Glance) -> Receipt:
+        if self._keep_if_conflict(connection, arrival, seen):
             return Receipt(Verdict.CONFLICT)
-        return _without_running(arrival, seen.state) or self._resume(link, arrival, seen.state)
+        return _without_running(arrival, seen.state) or self._resume(
+            connection, arrival, seen.state
+        )
 
     def _receive_batch(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         receipts: list[Receipt] = []
@@ -140,57 +144,57 @@ class Inbox:
     def _settle(self, arrival: Arrival, admission: Admission) -> Receipt:
         """One event of a stored batch."""
         state = admission.state
-        if admission.is_new and (state is not State.PENDING or arrival.channel.defer):
+        if admission.is_new and (state is not State.PENDING or arrival.source.defer):
             return Receipt(Verdict.ACCEPTED, state)
         if receipt := _without_running(arrival, state):
             return receipt
-        with self.dispatcher.database.connect() as link:
-            return self._resume(link, arrival, state)
+        with self.dispatcher.database.connect() as connection:
+            return self._resume(connection, arrival, state)
 
-    def _keep_if_conflict(self, link: Link, arrival: Arrival, seen: Glance) -> bool:
-        if seen.digest == arrival.digest or provider_sees_no_difference(link, arrival):
+    def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
+        if seen.digest == arrival.digest or provider_sees_no_difference(connection, arrival):
             return False
         record = arrival.conflict_record()
-        events.add(link, record)
-        self.dispatcher.announcer.conflict(link, arrival.channel, record)
+        events.add(connection, record)
+        self.dispatcher.announcer.conflict(connection, arrival.source, record)
         return True
 
-    def _resume(self, link: Link, arrival: Arrival, state: State) -> Receipt:
+    def _resume(self, connection: Connection, arrival: Arrival, state: State) -> Receipt:
         """An event that is stored already, and may have handlers left to run."""
-        channel, key = arrival.channel, arrival.key
+        source, key = arrival.source, arrival.key
         content = arrival.record().content if state is State.IGNORED else None
         try:
-            if channel.defer:
-                result = self.dispatcher.requeue(link, channel, key, content)
+            if source.defer:
+                result = self.dispatcher.requeue(connection, source, key, content)
             else:
-                result = self.dispatcher.attempt(link, channel, key, REDELIVERY, content)
+                result = self.dispatcher.attempt(connection, source, key, REDELIVERY, content)
         except InProgress:
-            return self._busy(link, arrival)
+            return self._busy(connection, arrival)
         if result is None:
             raise Unavailable(_VANISHED)
         if not result.ran and result.record.state in FINISHED:
             return Receipt(Verdict.DUPLICATE, result.record.state)
         return _receipt(result)
 
-    def _busy(self, link: Link, arrival: Arrival) -> Receipt:
-        seen = events.glance(link, arrival.key)
-        if seen and self._keep_if_conflict(link, arrival, seen):
+    def _busy(self, connection: Connection, arrival: Arrival) -> Receipt:
+        seen = events.glance(connection, arrival.key)
+        if seen and self._keep_if_conflict(connection, arrival, seen):
             return Receipt(Verdict.CONFLICT)
         return (seen and _without_running(arrival, seen.state)) or Receipt(Verdict.BUSY)
 
 
 def _without_running(arrival: Arrival, state: State) -> Receipt | None:
     """The receipt for a known event, if its state alone settles it."""
-    if state is State.IGNORED and arrival.channel.matching(arrival.parsed.type):
+    if state is State.IGNORED and arrival.source.matching(arrival.parsed.type):
         return None
-    if state in FINISHED or arrival.defect or (state in WAITING and arrival.channel.defer):
+    if state in FINISHED or arrival.defect or (state in WAITING and arrival.source.defer):
         return Receipt(Verdict.DUPLICATE, state)
     return None
 
 
 def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Receipt]:
     """Hand unfinished events to the source's task queue. Their rows are committed by now."""
-    defer = arrivals[0].channel.defer
+    defer = arrivals[0].source.defer
     if not callable(defer):
         return receipts
     pairs = zip(arrivals, receipts, strict=True)
@@ -199,18 +203,18 @@ def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Recei
         try:
             defer(key)
         except Exception:
-            source, event_id = arrival.channel.name, arrival.parsed.id
+            source, event_id = arrival.source.name, arrival.parsed.id
             extra = fields(source, "not queued", event_id)
             log.exception("%s event %r: the defer function raised", source, event_id, extra=extra)
             return [*receipts, Receipt(Verdict.NOT_QUEUED)]
     return receipts
 
 
-def provider_sees_no_difference(link: Link, arrival: Arrival) -> bool:
-    first = events.load(link, arrival.key)
+def provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:
+    first = events.load(connection, arrival.key)
     if not (first and first.content and first.type == arrival.parsed.type):
         return False
-    provider = arrival.channel.provider
+    provider = arrival.source.provider
     return provider._same_content(json.loads(first.content.payload), arrival.parsed.payload)
 
 

@@ -8,15 +8,15 @@ from ..model.credentials import Secret, handles_secrets
 from ..model.events import digest
 from ..model.records import KeyKind, now
 from ..providers.kit.base import Answer, Delivery, Provider, TooManyEvents
-from ..running.channel import Channel
+from ..running.source import Source
 from ..store import keys
 from ..store.database import Database
 
 
 @handles_secrets
-def verify(channel: Channel, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
+def verify(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
     """Raises :class:`InvalidSignature` for a stranger's request. Returns a handshake's answer."""
-    provider, plain = channel.provider, [secret.value for secret in secrets]
+    provider, plain = source.provider, [secret.value for secret in secrets]
     return provider._challenge(delivery, plain[0]) or provider._handshake(
         delivery, _verified_secret(provider, delivery, plain)
     )
@@ -46,10 +46,10 @@ def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[s
 def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:
     """Tie a signed token to the first content that it came with, whichever source that was at."""
     key, entry = digest(KeyKind.TOKEN, token), keys.Entry(digest(content), None, now() + keep)
-    with database.connect() as link:
-        first = keys.find(link, key)
+    with database.connect() as connection:
+        first = keys.find(connection, key)
         if first is None:
-            with link.transaction():
-                first = keys.claim(link, key, KeyKind.TOKEN, entry)
+            with connection.transaction():
+                first = keys.claim(connection, key, KeyKind.TOKEN, entry)
     if first and first.fingerprint != entry.fingerprint:
         raise InvalidSignature("this signature was first used for other content")

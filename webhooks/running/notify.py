@@ -13,31 +13,36 @@ from ..model.handlers import require_finished
 from ..model.logs import fields, log, log_event
 from ..model.records import Record, State
 from ..receiving.arrivals import Arrival
-from ..store.connection import Link
-from .channel import Channel
+from ..store.connection import Connection
+from .source import Source
 from .transitions import Result
 
 
 @dataclass(frozen=True)
 class Announcer:
-    """Given a ``link``, receivers wait until its connection is free: they may want one too."""
+    """Logs what happened and sends the signals.
+
+    Signals wait until our connection is back in the pool, because a receiver may need one.
+    """
 
     sender: object
 
-    def stored(self, link: Link, channel: Channel, record: Record) -> None:
+    def stored(self, connection: Connection, source: Source, record: Record) -> None:
         level = logging.ERROR if record.defect else logging.DEBUG
         if record.started_at is None:  # otherwise its attempt's line follows at once
             level = max(level, logging.INFO)
         log_event(level, record, record.state.value, record.defect or f"stored as {record.state}")
-        self._about(link, signals.event_received, channel, lambda: record)
+        self._about(connection, signals.event_received, source, lambda: record)
         if record.defect:
-            self._about(link, signals.event_dead, channel, lambda: record, errors={}, seconds={})
+            self._about(
+                connection, signals.event_dead, source, lambda: record, errors={}, seconds={}
+            )
 
-    def attempted(self, link: Link, channel: Channel, result: Result) -> None:
+    def attempted(self, connection: Connection, source: Source, result: Result) -> None:
         record, state = result.record, result.record.state
         level = logging.ERROR if state is State.DEAD else logging.INFO
         log_event(level, record, state.value, f"{state} (attempt {record.attempts})")
-        about = partial(self._about, link, channel=channel, record=lambda: record)
+        about = partial(self._about, connection, source=source, record=lambda: record)
         if state is State.DEAD:
             about(signals.event_dead, errors=result.errors, seconds=result.seconds)
         elif result.errors:
@@ -45,23 +50,23 @@ class Announcer:
         elif state is State.DONE:
             about(signals.event_done, seconds=result.seconds)
 
-    def conflict(self, link: Link, channel: Channel, record: Record) -> None:
+    def conflict(self, connection: Connection, source: Source, record: Record) -> None:
         detail = "arrived again with different content, which is kept as a conflict"
         log_event(logging.ERROR, record, "conflict", detail)
-        self._about(link, signals.conflict_received, channel, lambda: record)
+        self._about(connection, signals.conflict_received, source, lambda: record)
 
     def duplicate(self, arrival: Arrival) -> None:
         if log.isEnabledFor(logging.INFO):
-            source, event_id = arrival.channel.name, arrival.parsed.id
+            source, event_id = arrival.source.name, arrival.parsed.id
             extra = fields(source, "duplicate", event_id)
             log.info("%s event %r: duplicate", source, event_id, extra=extra)
-        self._about(None, signals.duplicate_received, arrival.channel, arrival.record)
+        self._about(None, signals.duplicate_received, arrival.source, arrival.record)
 
     def _about(
         self,
-        link: Link | None,
+        connection: Connection | None,
         signal: Signal,
-        channel: Channel,
+        source: Source,
         record: Callable[[], Record],
         **more: Any,
     ) -> None:
@@ -69,10 +74,10 @@ class Announcer:
             return
 
         def tell() -> None:
-            send(signal, self.sender, event=channel.event(record()), **more)
+            send(signal, self.sender, event=source.event(record()), **more)
 
-        if link:
-            link.afterwards.append(tell)
+        if connection:
+            connection.afterwards.append(tell)
         else:
             tell()
 

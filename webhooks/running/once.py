@@ -16,7 +16,7 @@ from ..model.settings import duration
 from ..providers.kit.payloads import payload_digest
 from ..store import keys
 from ..store.activity import holds_writes
-from ..store.connection import Link
+from ..store.connection import Connection
 from ..store.database import Database
 from ..store.transaction import Transaction, current_transaction
 
@@ -42,30 +42,30 @@ class Key:
     def digest(self) -> str:
         return digest(self.kind, *self.parts)
 
-    def hold(self, link: Link) -> bytes | None:
+    def hold(self, connection: Connection) -> bytes | None:
         """Take the key for this transaction. Returns its result if it has one."""
-        with link.at_home():
-            link.lock_for_transaction(self.digest)
-            found = keys.claim(link, self.digest, self.kind, self._entry(None))
-            return self._result(link, found) if found else None
+        with connection.at_home():
+            connection.lock_for_transaction(self.digest)
+            found = keys.claim(connection, self.digest, self.kind, self._entry(None))
+            return self._result(connection, found) if found else None
 
-    def peek(self, link: Link) -> bytes | None:
-        with link.at_home():
-            found = keys.find(link, self.digest)
-            return self._result(link, found) if found else None
+    def peek(self, connection: Connection) -> bytes | None:
+        with connection.at_home():
+            found = keys.find(connection, self.digest)
+            return self._result(connection, found) if found else None
 
-    def keep(self, link: Link, result: bytes) -> None:
-        with link.at_home():
-            keys.replace(link, self.digest, entry := self._entry(result))
+    def keep(self, connection: Connection, result: bytes) -> None:
+        with connection.at_home():
+            keys.replace(connection, self.digest, entry := self._entry(result))
             if self.canonical:
-                keys.set_canonical(link, self.digest, entry, self.canonical)
+                keys.set_canonical(connection, self.digest, entry, self.canonical)
 
     def _entry(self, result: bytes | None) -> keys.Entry:
         return keys.Entry(self.fingerprint, result, now() + self.ttl)
 
-    def _result(self, link: Link, found: keys.Entry) -> bytes:
+    def _result(self, connection: Connection, found: keys.Entry) -> bytes:
         if found.fingerprint != self.fingerprint and not (
-            self.canonical and self.canonical == keys.canonical_of(link, self.digest, found)
+            self.canonical and self.canonical == keys.canonical_of(connection, self.digest, found)
         ):
             raise Conflict("This key was first used with another fingerprint.")
         if found.result is None:
@@ -103,20 +103,20 @@ def lifetime(ttl: object) -> timedelta:
 
 def run_once(database: Database, key: Key | None, work: Callable[[Transaction], bytes]) -> Done:
     """``work`` in a transaction of its own, unless ``key`` has a result."""
-    with database.connect_as_the_app() as link:
+    with database.connect_as_the_app() as connection:
         if key is None:
-            with database.users_transaction(link) as transaction:
+            with database.users_transaction(connection) as transaction:
                 return Done(work(transaction), is_repeat=False)
-        if (result := key.peek(link)) is not None:
+        if (result := key.peek(connection)) is not None:
             return Done(result, is_repeat=True)
-        with link.lock(key.digest), database.users_transaction(link) as transaction:
-            return _unless_done(link, key, lambda: work(transaction))
+        with connection.lock(key.digest), database.users_transaction(connection) as transaction:
+            return _unless_done(connection, key, lambda: work(transaction))
 
 
-def _unless_done(link: Link, key: Key, work: Callable[[], bytes]) -> Done:
-    if (result := key.hold(link)) is not None:
+def _unless_done(connection: Connection, key: Key, work: Callable[[], bytes]) -> Done:
+    if (result := key.hold(connection)) is not None:
         return Done(result, is_repeat=True)
-    key.keep(link, result := work())
+    key.keep(connection, result := work())
     return Done(result, is_repeat=False)
 
 
@@ -140,7 +140,7 @@ def call_once(database: Database, key: Key, work: Callable[[], object]) -> Any:
             return _as_json(work())
 
     with outer.savepoint():
-        done = _unless_done(outer.link, key, inside_savepoint)
+        done = _unless_done(outer.connection, key, inside_savepoint)
     if not joins:
         outer.session.commit()
     return json.loads(done.result)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..model.records import UNFINISHED, WAITING, Outcome, Record, State, now
-from .channel import Channel
+from .source import Source
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Plan:
             return False
         return record.state in self.states and not record.defect
 
-    def handlers(self, channel: Channel, record: Record) -> list[str]:
+    def handlers(self, source: Source, record: Record) -> list[str]:
         """Those that match now or matched before, in order. This process may lack some."""
         if not self.covers(record):
             return []
-        wanted = {*channel.matching(record.type), *record.handlers}
-        in_order = dict.fromkeys([*channel.handlers.by_name, *record.handlers])
+        wanted = {*source.matching(record.type), *record.handlers}
+        in_order = dict.fromkeys([*source.handlers.by_name, *record.handlers])
         return [name for name in in_order if name in wanted and self._runs(name, record)]
 
     def _runs(self, name: str, record: Record) -> bool:

@@ -1,21 +1,41 @@
-"""The object on which users register handlers."""
+"""A source: one provider's URL, with its options and its handlers."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar, cast
 
-from ..errors import ConfigurationError
-from ..model.events import Event
+from ..errors import CallbackFailed, ConfigurationError
+from ..model.credentials import Secret, handles_secrets
+from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
+from ..model.records import Record
+from ..providers.kit.base import Provider
 
+Secrets = str | Sequence[str]
+SecretOfTenant = Callable[[str], Secrets | None]
 F = TypeVar("F", bound=Callable[[Event], object])
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Source:
-    """One sender's URL and handlers. :meth:`Webhooks.source` makes it."""
+    """One provider's URL and handlers. :meth:`Webhooks.source` makes it."""
 
-    def __init__(self, name: str, handlers: Handlers) -> None:
-        self.name = name
-        self._handlers = handlers
+    #: As given to :meth:`Webhooks.source`.
+    name: str
+    provider: Provider
+    handlers: Handlers
+    secret: Secrets | SecretOfTenant | None
+    url: str | None
+    tenant: Callable[[Event], str | int | None] | None
+    accept: Callable[[Event], object] | None
+    deduplicate: bool
+    on_conflict: Literal["reject", "acknowledge"]
+    defer: bool | Callable[[str], object]
+
+    def __repr__(self) -> str:
+        """Only the name: the provider, the URL and the functions may each hold a secret too."""
+        return f"<Source {self.name!r}>"
 
     def on(
         self,
@@ -43,7 +63,62 @@ class Source:
                 raise ConfigurationError(f"{option}= must be a function of the event, not {key!r}.")
 
         def register(function: F) -> F:
-            self._handlers.add(function, types, name, once, latest)
+            self.handlers.add(function, types, name, once, latest)
             return function
 
         return register
+
+    def matching(self, event_type: str) -> list[str]:
+        broader = [event_type.partition(".")[0]] if self.provider._type_has_action else []
+        return self.handlers.matching([event_type, *broader])
+
+    def event(self, record: Record) -> Event:
+        """The one way that an event reaches users' code, so it is the same on every path."""
+        payload_json = record.content.payload if record.content else "null"
+        payload = json.loads(payload_json)
+        return Event(
+            id=record.id,
+            type=record.type,
+            source=record.source,
+            tenant=record.tenant,
+            key=record.key,
+            payload=payload,
+            payload_json=payload_json,
+            data=payload if record.defect or payload is None else self.provider.data(payload),
+            headers=Headers(record.content.headers if record.content else ()),
+            occurred_at=record.occurred_at,
+            received_at=record.received_at,
+            attempt=record.attempts,
+        )
+
+    def secrets(self, tenant: str | None) -> list[Secret[str]]:
+        """What to verify with. Empty for an unknown tenant."""
+        if not callable(self.secret):
+            return list(map(Secret, self.secret or ()))
+        return [] if tenant is None else list(map(Secret, self._look_up(tenant)))
+
+    @handles_secrets
+    def _look_up(self, tenant: str) -> Sequence[str]:
+        try:
+            found = cast(SecretOfTenant, self.secret)(tenant)
+        except Exception as error:
+            raise CallbackFailed("the source's secret function raised") from error
+        return () if found is None else usable_secrets(self.provider, found)
+
+
+def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:
+    """One secret or several, trimmed. The error never quotes one."""
+    secrets = [given] if isinstance(given, str) else given
+    if not isinstance(secrets, list | tuple) or not all(isinstance(s, str) for s in secrets):
+        raise ConfigurationError("the secret must be a string or a list of strings")
+    trimmed = tuple(secret.strip() for secret in secrets)
+    if not trimmed or not all(trimmed):
+        raise ConfigurationError("the secret is empty")
+    for secret in trimmed:
+        try:
+            secret.encode()
+            provider._check_secret(secret)
+        except ValueError as error:
+            cause = "it is not valid text" if isinstance(error, UnicodeError) else error
+            raise ConfigurationError(f"the secret cannot be decoded: {cause}") from None
+    return trimmed

@@ -18,9 +18,9 @@ _PING = sa.select(sa.literal_column("1", sa.Integer))
 _TRIES = 5
 
 
-class Link:
-    def __init__(self, connection: sa.Connection, dialect: Dialect) -> None:
-        self.connection = connection
+class Connection:
+    def __init__(self, core: sa.Connection, dialect: Dialect) -> None:
+        self.core = core
         self.dialect = dialect
         self.in_transaction = False
         #: Whether this transaction fails if another writes near what it has read.
@@ -36,39 +36,39 @@ class Link:
     def read(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> Sequence[Any]:
-        return self._alone(lambda: self.connection.execute(statement, parameters).all())
+        return self._alone(lambda: self.core.execute(statement, parameters).all())
 
     def run_prepared(self, statement: sa.Executable, values: Mapping[str, Any]) -> Executed:
         """For the statements that every delivery runs."""
-        return self._alone(lambda: prepared.run(self.connection, statement, values))
+        return self._alone(lambda: prepared.run(self.core, statement, values))
 
     def write(self, statement: sa.Executable, parameters: Any = None) -> int:
         """Inside a transaction. Returns the number of rows matched."""
-        return self.connection.execute(statement, parameters).rowcount
+        return self.core.execute(statement, parameters).rowcount
 
     def add_new(self, table: sa.Table, row: dict[str, Any]) -> bool:
         """Insert ``row`` unless its key is taken, and say whether it was new."""
-        return self.dialect.insert_one(self.connection, table, row)
+        return self.dialect.insert_one(self.core, table, row)
 
     def add_and_commit(self, table: sa.Table, row: dict[str, Any], *, durable: bool) -> bool:
         """:meth:`add_new` as a transaction of its own."""
         return self._retrying(
-            lambda: self.dialect.insert_and_commit(self.connection, table, row, durable=durable)
+            lambda: self.dialect.insert_and_commit(self.core, table, row, durable=durable)
         )
 
     def add_all_new(self, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-        self.connection.execute(self.dialect.insert_new(table), rows)
+        self.core.execute(self.dialect.insert_new(table), rows)
 
     def wake(self) -> None:
         """Replace a stale connection now, because what follows cannot be repeated."""
         if not self._has_answered:
-            self._retrying(lambda: self.connection.execute(_PING).all())
+            self._retrying(lambda: self.core.execute(_PING).all())
 
     def _alone(self, statement: Callable[[], T]) -> T:
         """Outside a transaction, a statement sees all that has been committed."""
 
         def afresh() -> T:
-            self.dialect.leave_snapshot(self.connection)
+            self.dialect.leave_snapshot(self.core)
             return statement()
 
         return statement() if self.in_transaction else self._retrying(afresh)
@@ -83,7 +83,7 @@ class Link:
                 if self.in_transaction:
                     raise
                 if self.dialect.lost_a_race(error):
-                    self.connection.rollback()
+                    self.core.rollback()
                 elif not self._has_answered and self.dialect.is_gone(error):
                     self._reconnect()
                 else:
@@ -94,9 +94,9 @@ class Link:
         return result
 
     def _reconnect(self) -> None:
-        self.connection.invalidate()
-        self.connection.rollback()
-        self.dialect.set_up(self.connection)
+        self.core.invalidate()
+        self.core.rollback()
+        self.dialect.set_up(self.core)
 
     @contextmanager
     def transaction(self, *, durable: bool = True, for_users: bool = False) -> Iterator[None]:
@@ -116,15 +116,15 @@ class Link:
             self.in_transaction = self.reads_conflict = False
             while self._held_for_transaction:
                 self._unlock(self._held_for_transaction.pop())
-            if not self.connection.invalidated:
-                self.dialect.end(self.connection)
+            if not self.core.invalidated:
+                self.dialect.end(self.core)
 
     @contextmanager
     def _begun(self, durable: bool, for_users: bool) -> Iterator[None]:
-        self.connection.rollback()
+        self.core.rollback()
         try:
-            with self.dialect.turn_to_write(self.connection):
-                root = self.dialect.begin(self.connection, durable=durable, for_users=for_users)
+            with self.dialect.turn_to_write(self.core):
+                root = self.dialect.begin(self.core, durable=durable, for_users=for_users)
                 try:
                     yield
                     root.commit()
@@ -137,41 +137,41 @@ class Link:
 
     def _roll_back(self) -> None:
         try:
-            self.connection.rollback()
-            if not self.connection.invalidated:
+            self.core.rollback()
+            if not self.core.invalidated:
                 # After a failed COMMIT, SQLAlchemy takes the transaction for ended; SQLite doesn't.
-                driver(self.connection).rollback()
+                driver(self.core).rollback()
         except Exception:
             with suppress(Exception):
-                self.connection.invalidate()
+                self.core.invalidate()
 
     def remember_home(self) -> None:
         """Users' code is about to run a statement that might change the schema or the role."""
         if self.home is None:
-            self.home = self.dialect.scope(self.connection)
+            self.home = self.dialect.scope(self.core)
 
     @contextmanager
     def at_home(self) -> Iterator[None]:
         """For our own statements between those of users' code, whose choices then return."""
-        connection, home = self.connection, self.home
-        options = connection.get_execution_options()
-        theirs = self.dialect.scope(connection) if home else home
+        core, home = self.core, self.home
+        options = core.get_execution_options()
+        theirs = self.dialect.scope(core) if home else home
         if home and theirs != home:
-            self.dialect.enter(connection, home, lasting=False)
-        replace_options(connection, self.dialect.engine.get_execution_options())
+            self.dialect.enter(core, home, lasting=False)
+        replace_options(core, self.dialect.engine.get_execution_options())
         try:
             yield
         finally:
-            replace_options(connection, options)
+            replace_options(core, options)
             if theirs and theirs != home:
                 with suppress(sa.exc.DBAPIError):  # the block has failed, with a better error
-                    self.dialect.enter(connection, theirs, lasting=False)
+                    self.dialect.enter(core, theirs, lasting=False)
 
     def go_home(self) -> None:
         """Users' code has finished. What it chose must reach neither us nor the pool."""
-        replace_options(self.connection, self.dialect.engine.get_execution_options())
-        if self.home and self.dialect.scope(self.connection) != self.home:
-            self.dialect.enter(self.connection, self.home, lasting=True)
+        replace_options(self.core, self.dialect.engine.get_execution_options())
+        if self.home and self.dialect.scope(self.core) != self.home:
+            self.dialect.enter(self.core, self.home, lasting=True)
         self.home = None
 
     @contextmanager
@@ -196,25 +196,25 @@ class Link:
             self._held_for_transaction.append(key)
 
     def _take(self, key: str) -> None:
-        if not self._retrying(lambda: self.dialect.try_lock(self.connection, key)):
+        if not self._retrying(lambda: self.dialect.try_lock(self.core, key)):
             raise InProgress("Someone else is working on this right now.")
         self._held.add(key)
 
     def _unlock(self, key: str) -> None:
         self._held.discard(key)
-        self.dialect.unlock(self.connection, key)
+        self.dialect.unlock(self.core, key)
 
 
-class AppsLink(Link):
+class AppsConnection(Connection):
     """On the connection of the app's Session, where the app may have chosen a schema or a role.
 
     ``inherits`` says that its open transaction carries on, because such choices would end with it.
     """
 
     def __init__(
-        self, connection: sa.Connection, dialect: Dialect, home: Scope | None, *, inherits: bool
+        self, core: sa.Connection, dialect: Dialect, home: Scope | None, *, inherits: bool
     ) -> None:
-        super().__init__(connection, dialect)
+        super().__init__(core, dialect)
         self.home, self.in_transaction, self._inherits = home, inherits, inherits
         self._has_answered = True  # another connection would not have the app's choices
 
@@ -227,15 +227,15 @@ class AppsLink(Link):
             with super()._begun(durable, for_users):
                 yield
             return
-        self.connection.exec_driver_sql("SAVEPOINT webhooks", execution_options=OWN)
+        self.core.exec_driver_sql("SAVEPOINT webhooks", execution_options=OWN)
         try:
             yield
-            self.connection.commit()
+            self.core.commit()
         except BaseException:
             try:
                 # What the app wrote beforehand is committed, whatever becomes of the block.
-                self.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT webhooks")
-                self.connection.commit()
+                self.core.exec_driver_sql("ROLLBACK TO SAVEPOINT webhooks")
+                self.core.commit()
             except Exception:
                 self._roll_back()
             raise

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from ..model.records import WAITING, KeyKind, State, now
 from .columns import to_microseconds
-from .connection import Link
+from .connection import Connection
 from .tables import events, failures, keys
 
 _EVENT_STATES = [state.value for state in State if state is not State.CONFLICT]
@@ -35,7 +35,7 @@ class FailureGroup(NamedTuple):
 
 
 def by_state(
-    link: Link,
+    connection: Connection,
     sources: Sequence[str],
     states: Sequence[State] = tuple(State),
     cap: int | None = None,
@@ -43,7 +43,7 @@ def by_state(
     """By source and state. With ``cap``, each count stops there."""
     found = Counter[tuple[str, State]]()
     for source in sources:
-        (row,) = link.read(_count_query(tuple(states), cap), {"source": source})
+        (row,) = connection.read(_count_query(tuple(states), cap), {"source": source})
         found.update({(source, state): count for state, count in zip(states, row, strict=True)})
     return found
 
@@ -60,27 +60,27 @@ def _count_query(states: tuple[State, ...], cap: int | None) -> sa.Executable:
     return sa.select(*map(count, states))
 
 
-def due_before(link: Link, source: str, moment: datetime) -> int:
+def due_before(connection: Connection, source: str, moment: datetime) -> int:
     waiting = events.c.source == source, events.c.state.in_([state.value for state in WAITING])
     query = sa.select(sa.func.count()).where(*waiting, events.c.due_at < moment)
-    return int(link.read(query)[0][0])
+    return int(connection.read(query)[0][0])
 
 
-def key_counts(link: Link) -> dict[str, int]:
+def key_counts(connection: Connection) -> dict[str, int]:
     """Live keys by kind, and the expired ones that wait for ``prune``."""
     by_kind = sa.select(keys.c.kind, sa.func.count()).where(keys.c.expires_at > (moment := now()))
-    live = dict(link.read(by_kind.group_by(keys.c.kind)))
-    expired = link.read(sa.select(sa.func.count()).where(keys.c.expires_at <= moment))[0][0]
+    live = dict(connection.read(by_kind.group_by(keys.c.kind)))
+    expired = connection.read(sa.select(sa.func.count()).where(keys.c.expires_at <= moment))[0][0]
     return {**{kind.value: live.get(kind, 0) for kind in KeyKind}, "expired": expired}
 
 
-def reach(link: Link, sources: Sequence[str], since: datetime, cap: int) -> datetime:
+def reach(connection: Connection, sources: Sequence[str], since: datetime, cap: int) -> datetime:
     """How far back, up to ``since``, one can look before some source has over ``cap`` events."""
     for source in sources:
         query = sa.select(events.c.received_at).where(
             events.c.source == source, events.c.received_at >= since
         )
-        for (moment,) in link.read(
+        for (moment,) in connection.read(
             query.order_by(events.c.received_at.desc()).offset(cap).limit(1)
         ):
             since = moment + timedelta(microseconds=1)
@@ -88,7 +88,7 @@ def reach(link: Link, sources: Sequence[str], since: datetime, cap: int) -> date
 
 
 def histogram(
-    link: Link, sources: Sequence[str], since: datetime, width: timedelta
+    connection: Connection, sources: Sequence[str], since: datetime, width: timedelta
 ) -> Counter[tuple[int, State]]:
     """By the number of ``width`` that fit between ``since`` and the event's arrival, and state."""
     # As literals, or PostgreSQL would not see that the GROUP BY repeats the column.
@@ -102,18 +102,18 @@ def histogram(
         events.c.state.in_(_EVENT_STATES),
         events.c.received_at >= since,
     )
-    found = link.read(query.group_by(bucket, events.c.state))
+    found = connection.read(query.group_by(bucket, events.c.state))
     return Counter({(int(index), State(state)): count for index, state, count in found})
 
 
-def failure_groups(link: Link, source: str, cap: int, most: int) -> list[FailureGroup]:
+def failure_groups(connection: Connection, source: str, cap: int, most: int) -> list[FailureGroup]:
     """The largest groups among the newest ``cap`` failed and the newest ``cap`` dead events."""
-    groups = link.read(_group_query(cap, most), {"source": source})
+    groups = connection.read(_group_query(cap, most), {"source": source})
     if not groups:
         return []
     examples = sa.select(events.c.seq, failures.c.handler, failures.c.event_key, failures.c.error)
     examples = examples.join_from(events, failures, failures.c.event_key == events.c.event_key)
-    found = link.read(examples.where(events.c.seq.in_([group.seq for group in groups])))
+    found = connection.read(examples.where(events.c.seq.in_([group.seq for group in groups])))
     example = {(row.seq, row.handler): (row.event_key, row.error) for row in found}
     return [
         FailureGroup(Cause(source, handler, cause), count, last, *example[seq, handler])
@@ -145,7 +145,7 @@ def _group_query(cap: int, most: int) -> sa.Executable:
     )
 
 
-def keys_failing_with(link: Link, cause: Cause, most: int) -> list[str]:
+def keys_failing_with(connection: Connection, cause: Cause, most: int) -> list[str]:
     """The longest failed first, so that those that fail again go to the back."""
     query = (
         sa.select(failures.c.event_key)
@@ -157,4 +157,6 @@ def keys_failing_with(link: Link, cause: Cause, most: int) -> list[str]:
             failures.c.cause == cause.cause,
         )
     )
-    return [row.event_key for row in link.read(query.order_by(failures.c.failed_at).limit(most))]
+    return [
+        row.event_key for row in connection.read(query.order_by(failures.c.failed_at).limit(most))
+    ]

@@ -10,7 +10,7 @@ from ..errors import ConfigurationError, Unavailable
 from ..model.logs import log
 from . import listeners, schema
 from .activity import activity_of, holds_writes
-from .connection import AppsLink, Link
+from .connection import AppsConnection, Connection
 from .dialects import Dialect, Scope, Standing, describe, dialect_of
 from .private import connections_of, take_from
 from .sessions import Sessions
@@ -57,67 +57,67 @@ class Database:
         return True
 
     @contextmanager
-    def connect(self) -> Iterator[Link]:
+    def connect(self) -> Iterator[Connection]:
         """A connection to tables that are up to date. The app's Session is committed first."""
         self.commit_open_session()
-        with self._pooled() as link:
-            yield link
+        with self._pooled() as connection:
+            yield connection
 
     @contextmanager
-    def reading(self) -> Iterator[Link]:
+    def reading(self) -> Iterator[Connection]:
         """As :meth:`connect`, but it commits nothing, and is only for reads."""
-        connection = self._apps_connection()
-        if connection is None:
-            with self._pooled() as link:
-                yield link
+        core = self._apps_connection()
+        if core is None:
+            with self._pooled() as connection:
+                yield connection
             return
-        if self._home is None and self.dialect.blocks_other_writers(connection):
-            self._upgrade_if(schema.revision(connection), lambda: schema.upgrade(connection))
+        if self._home is None and self.dialect.blocks_other_writers(core):
+            self._upgrade_if(schema.revision(core), lambda: schema.upgrade(core))
         else:
             self._check_schema(self.dialect.connect_beside_pool)
-        home = self._home if activity_of(connection).opaque else None
-        link = AppsLink(connection, self.dialect, home, inherits=True)
-        with link.at_home():
-            yield link
+        home = self._home if activity_of(core).opaque else None
+        connection = AppsConnection(core, self.dialect, home, inherits=True)
+        with connection.at_home():
+            yield connection
 
     @contextmanager
-    def connect_as_the_app(self) -> Iterator[Link]:
+    def connect_as_the_app(self) -> Iterator[Connection]:
         """As :meth:`connect`, but with the schema, role and settings of the app's Session."""
         _refuse_nesting()
-        connection, session = self._apps_connection(), self.sessions.usual()
-        if connection is None or session is None:
-            with self.connect() as link:
-                yield link
+        core, session = self._apps_connection(), self.sessions.usual()
+        if core is None or session is None:
+            with self.connect() as connection:
+                yield connection
             return
         _flush_and_release_savepoints(session)
-        activity = activity_of(connection)
+        activity = activity_of(core)
         # Plain writes are committed first, so that their locks are not held for the whole view.
-        inherits = self.dialect.settings_end_with_commit(connection) and (
+        inherits = self.dialect.settings_end_with_commit(core) and (
             activity.opaque or not activity.wrote
         )
-        take_from(session, connection)
-        with self._finishing() as afterwards, connection:
+        take_from(session, core)
+        with self._finishing() as afterwards, core:
             session.commit()
             if not inherits:
-                connection.commit()
+                core.commit()
             self._check_schema(self.dialect.connect_beside_pool)
             home = self._home if activity.opaque else None
-            link = AppsLink(connection, self.dialect, home, inherits=inherits)
-            link.afterwards = afterwards
-            with self.dialect.using(connection, keep_transaction=inherits):
+            connection = AppsConnection(core, self.dialect, home, inherits=inherits)
+            connection.afterwards = afterwards
+            with self.dialect.using(core, keep_transaction=inherits):
                 try:
-                    yield link
+                    yield connection
                 finally:
-                    if inherits and connection.in_transaction() and not connection.invalidated:
-                        connection.commit()
+                    if inherits and core.in_transaction() and not core.invalidated:
+                        core.commit()
 
     @contextmanager
-    def users_transaction(self, link: Link) -> Iterator[Transaction]:
+    def users_transaction(self, connection: Connection) -> Iterator[Transaction]:
         """One real commit for the block. It must end its use of the Session before it leaves."""
         inside = False
         try:
-            with link.transaction(for_users=True):
-                transaction = Transaction(self.sessions, link, self._bystander)
+            with connection.transaction(for_users=True):
+                transaction = Transaction(self.sessions, connection, self._bystander)
                 listeners.watch_session(self.sessions, transaction.session)
                 with transaction.joined():
                     inside = True
@@ -126,28 +126,28 @@ class Database:
         except BaseException as error:
             # An outage is not the fault of the code that it interrupts.
             outage = not inside and isinstance(error, sa.exc.OperationalError)
-            outage |= link.connection.invalidated
-            _go_home_or_close(link)
+            outage |= connection.core.invalidated
+            _go_home_or_close(connection)
             if outage and isinstance(error, Exception):
                 raise Unavailable(f"the database is unavailable: {describe(error)}") from error
             raise
-        link.afterwards.extend(function for _, function in transaction.callbacks)
+        connection.afterwards.extend(function for _, function in transaction.callbacks)
 
     def revision(self) -> str | None:
-        with self.dialect.connect() as connection:
-            return _revision(Link(connection, self.dialect))
+        with self.dialect.connect() as core:
+            return _revision(Connection(core, self.dialect))
 
     def migrate(self) -> None:
-        with self.dialect.connect() as connection:
-            _migrate(Link(connection, self.dialect))
+        with self.dialect.connect() as core:
+            _migrate(Connection(core, self.dialect))
 
     @contextmanager
-    def _pooled(self) -> Iterator[Link]:
+    def _pooled(self) -> Iterator[Connection]:
         self._check_schema(self.dialect.connect)
-        with self._finishing() as afterwards, self.dialect.connect() as connection:
-            link = Link(connection, self.dialect)
-            link.afterwards = afterwards
-            yield link
+        with self._finishing() as afterwards, self.dialect.connect() as core:
+            connection = Connection(core, self.dialect)
+            connection.afterwards = afterwards
+            yield connection
 
     @contextmanager
     def _finishing(self) -> Iterator[list[Callable[[], object]]]:
@@ -172,12 +172,12 @@ class Database:
         session = self.sessions.usual()
         if session is None or not session.is_active:
             return None
-        for connection in connections_of(session):
+        for core in connections_of(session):
             # One that the Session was bound to is the app's to close, and to commit.
-            usable = connection is not session.bind and not connection.invalidated
-            if usable and self.sessions.is_ours(connection):
-                standing = self.dialect.standing(connection, in_doubt=False)
-                return None if standing is Standing.ABORTED else connection
+            usable = core is not session.bind and not core.invalidated
+            if usable and self.sessions.is_ours(core):
+                standing = self.dialect.standing(core, in_doubt=False)
+                return None if standing is Standing.ABORTED else core
         return None
 
     def _warn_of_dropped_settings(self, session: Session) -> None:
@@ -195,11 +195,11 @@ class Database:
 
     def _check_schema(self, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
         if self._home is None:
-            with connect() as connection:
-                link = Link(connection, self.dialect)
-                self._upgrade_if(_revision(link), lambda: _migrate(link))
-                self.dialect.study(connection)
-                self._home = self.dialect.scope(connection)
+            with connect() as core:
+                connection = Connection(core, self.dialect)
+                self._upgrade_if(_revision(connection), lambda: _migrate(connection))
+                self.dialect.study(core)
+                self._home = self.dialect.scope(core)
 
     def _upgrade_if(self, found: str | None, upgrade: Callable[[], None]) -> None:
         if schema.is_current(found):
@@ -213,14 +213,14 @@ class Database:
         upgrade()
 
 
-def _revision(link: Link) -> str | None:
-    link.wake()
-    return schema.revision(link.connection)
+def _revision(connection: Connection) -> str | None:
+    connection.wake()
+    return schema.revision(connection.core)
 
 
-def _migrate(link: Link) -> None:
-    with link.transaction(), link.dialect.lock_schema(link.connection):
-        schema.upgrade(link.connection)
+def _migrate(connection: Connection) -> None:
+    with connection.transaction(), connection.dialect.lock_schema(connection.core):
+        schema.upgrade(connection.core)
 
 
 def _refuse_nesting() -> None:
@@ -237,11 +237,11 @@ def _flush_and_release_savepoints(session: Session) -> None:
         savepoint.commit()
 
 
-def _go_home_or_close(link: Link) -> None:
+def _go_home_or_close(connection: Connection) -> None:
     """A rollback does not undo MySQL's ``USE``."""
-    if not link.connection.invalidated:
+    if not connection.core.invalidated:
         try:
-            link.go_home()
+            connection.go_home()
         except Exception:
             with suppress(Exception):
-                link.connection.invalidate()
+                connection.core.invalidate()

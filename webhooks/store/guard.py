@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import sqlalchemy as sa
 
 from .activity import ends_a_savepoint, is_opaque, rolls_back
-from .connection import Link
+from .connection import Connection
 from .dialects import Standing, describe, driver
 from .sessions import Sessions
 
@@ -15,9 +15,9 @@ _SECOND = "A second Session or connection"
 class Guard:
     """Once it has refused something it refuses everything, even if the error was caught."""
 
-    def __init__(self, sessions: Sessions, link: Link) -> None:
-        self._sessions, self._link, self._connection = sessions, link, link.connection
-        self._root = link.connection.get_transaction()
+    def __init__(self, sessions: Sessions, connection: Connection) -> None:
+        self._sessions, self._connection, self._core = sessions, connection, connection.core
+        self._root = connection.core.get_transaction()
         self._refusal: RuntimeError | None = None
         self._last_error: BaseException | None = None
         #: Drivers for PostgreSQL send BEGIN only with the first statement.
@@ -42,9 +42,9 @@ class Guard:
                 "The transaction was ended through its raw connection. Call commit() and "
                 "rollback() on the session."
             )
-        if self._connection.invalidated:
+        if self._core.invalidated:
             raise self._lost()
-        standing = self._link.dialect.standing(self._connection, in_doubt=self._in_doubt)
+        standing = self._connection.dialect.standing(self._core, in_doubt=self._in_doubt)
         if standing is Standing.ENDED and self._has_begun:
             raise self._lost()
         self._has_begun |= standing is not Standing.ENDED
@@ -55,20 +55,20 @@ class Guard:
         if self.check() is Standing.ABORTED:
             raise self._lost()
 
-    def before_statement(self, connection: sa.Connection, sql: str, context: Any) -> None:
-        if connection is self._connection:
+    def before_statement(self, core: sa.Connection, sql: str, context: Any) -> None:
+        if core is self._core:
             if not rolls_back(context):
                 self.check()
             if is_opaque(sql, context):
-                self._link.remember_home()
-                self._in_doubt = not self._link.dialect.reports_standing(connection)
-        elif self._sessions.is_ours(connection):
+                self._connection.remember_home()
+                self._in_doubt = not self._connection.dialect.reports_standing(core)
+        elif self._sessions.is_ours(core):
             if context.is_crud:
                 self._refuse_escape(_SECOND)
-            self._readers.add(connection)
+            self._readers.add(core)
 
     def statement_failed(self, failure: sa.engine.ExceptionContext) -> None:
-        if failure.connection is not self._connection or not failure.sqlalchemy_exception:
+        if failure.connection is not self._core or not failure.sqlalchemy_exception:
             return
         self._in_doubt = True
         if ends_a_savepoint(failure.execution_context):
@@ -77,24 +77,24 @@ class Guard:
         else:
             self._last_error = failure.sqlalchemy_exception
 
-    def connected(self, connection: sa.Connection) -> None:
+    def connected(self, core: sa.Connection) -> None:
         """A second connection may read. One that begins a transaction first means to write."""
 
         def refuse_if_begun(*_: object) -> None:
-            if connection.in_transaction() and connection not in self._readers:
+            if core.in_transaction() and core not in self._readers:
                 self._refuse_escape(_SECOND)
 
-        if self._sessions.is_ours(connection):
-            sa.event.listen(connection, "before_execute", refuse_if_begun, once=True)
+        if self._sessions.is_ours(core):
+            sa.event.listen(core, "before_execute", refuse_if_begun, once=True)
 
     def refuse_other_session(self, bind: sa.Engine | sa.Connection) -> None:
-        if bind is not self._connection and self._sessions.is_ours(bind):
+        if bind is not self._core and self._sessions.is_ours(bind):
             self._refuse_escape(_SECOND)
 
-    def refuse_commit(self, connection: sa.Connection) -> None:
-        if self._sessions.is_ours(connection):
+    def refuse_commit(self, core: sa.Connection) -> None:
+        if self._sessions.is_ours(core):
             # SQLAlchemy will take the transaction for ended, and would pool it with its writes.
-            driver(connection).rollback()
+            driver(core).rollback()
             self._refuse_escape("A commit on a raw connection")
 
     def _refuse_escape(self, what: str) -> NoReturn:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from ..model.events import digest
 from ..model.records import now
-from .connection import Link
+from .connection import Connection
 from .tables import keys
 
 _THIS = keys.c.digest == sa.bindparam("key")
@@ -23,62 +23,64 @@ class Entry(NamedTuple):
     expires_at: datetime
 
 
-def find(link: Link, key: str) -> Entry | None:
+def find(connection: Connection, key: str) -> Entry | None:
     """An expired key counts as unseen. Inside a transaction, a new one may be missed."""
-    found = [Entry(*row) for row in link.read(_READ, {"key": key})]
+    found = [Entry(*row) for row in connection.read(_READ, {"key": key})]
     return found[0] if found and found[0].expires_at > now() else None
 
 
-def claim(link: Link, key: str, kind: str, entry: Entry) -> Entry | None:
+def claim(connection: Connection, key: str, kind: str, entry: Entry) -> Entry | None:
     """Store ``entry`` in this transaction, or return the live one that holds the key.
 
     It inserts first and then reads with a lock: a plain read would come from a snapshot that may
     be older than the other's commit, and locking a missing row deadlocks on MySQL.
     """
     row = {"digest": key, "kind": str(kind), **entry._asdict()}
-    if link.add_new(keys, row):
+    if connection.add_new(keys, row):
         return None
-    if link.reads_conflict:
-        found = [_update_without_reading(link, row, {"kind": keys.c.kind})]
+    if connection.reads_conflict:
+        found = [_update_without_reading(connection, row, {"kind": keys.c.kind})]
     else:
-        found = [Entry(*each) for each in link.read(_READ_LATEST, {"key": key})]
+        found = [Entry(*each) for each in connection.read(_READ_LATEST, {"key": key})]
     if not found:  # pruned this instant
-        return claim(link, key, kind, entry)
+        return claim(connection, key, kind, entry)
     if found[0].expires_at > now():
         return found[0]
-    replace(link, key, entry)
+    replace(connection, key, entry)
     return None
 
 
-def replace(link: Link, key: str, entry: Entry) -> None:
-    if link.reads_conflict:
+def replace(connection: Connection, key: str, entry: Entry) -> None:
+    if connection.reads_conflict:
         # If the key has gone, what is inserted in its place has expired, which gives that away.
         gone = {"digest": key, "kind": "", "expires_at": _LONG_AGO}
-        kept = _update_without_reading(link, gone, entry._asdict()).expires_at != _LONG_AGO
+        kept = _update_without_reading(connection, gone, entry._asdict()).expires_at != _LONG_AGO
     else:
-        kept = link.write(_UPDATE, {"key": key, **entry._asdict()}) > 0
+        kept = connection.write(_UPDATE, {"key": key, **entry._asdict()}) > 0
     if not kept:
         raise RuntimeError("The key was rolled back in the middle of its own work.")
 
 
-def _update_without_reading(link: Link, row: dict[str, Any], changes: dict[str, Any]) -> Entry:
-    found = link.dialect.update_without_reading(link.connection, keys.c.digest, row, changes)
+def _update_without_reading(
+    connection: Connection, row: dict[str, Any], changes: dict[str, Any]
+) -> Entry:
+    found = connection.dialect.update_without_reading(connection.core, keys.c.digest, row, changes)
     return Entry(found.fingerprint, found.result, found.expires_at)
 
 
-def set_canonical(link: Link, key: str, entry: Entry, canonical: str) -> None:
+def set_canonical(connection: Connection, key: str, entry: Entry, canonical: str) -> None:
     """Store a second fingerprint for ``key``, of the same content in its canonical form.
 
     It has a row of its own, because processes of release 0.1.0 read the key's row. That row's name
     includes the first fingerprint, so it says nothing once they have reused the key.
     """
     name, second = digest(key, entry.fingerprint), Entry(canonical, None, entry.expires_at)
-    if claim(link, name, "canonical", second):
-        replace(link, name, second)
+    if claim(connection, name, "canonical", second):
+        replace(connection, name, second)
 
 
-def canonical_of(link: Link, key: str, entry: Entry) -> str | None:
+def canonical_of(connection: Connection, key: str, entry: Entry) -> str | None:
     # The locking read sees a row that is newer than this transaction's snapshot.
-    query = _READ_LATEST if link.in_transaction else _READ
-    found = link.read(query, {"key": digest(key, entry.fingerprint)})
+    query = _READ_LATEST if connection.in_transaction else _READ
+    found = connection.read(query, {"key": digest(key, entry.fingerprint)})
     return Entry(*found[0]).fingerprint if found else None

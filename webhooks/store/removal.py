@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..model.records import FINISHED, State, now
-from .connection import Link
+from .connection import Connection
 from .database import Database
 from .search import Position, after_position
 from .tables import events, failures, horizons, keys, pieces
@@ -21,12 +21,12 @@ def drop_ids(database: Database, source: str, before: datetime) -> Iterator[int]
     for state, batch in _finished_batches(database, source, before):
         batch_keys, newest = [row.event_key for row in batch], max(map(_age, batch))
         horizon = horizons.c.source == source
-        with database.connect() as link, link.transaction():
-            link.add_new(horizons, {"source": source, "received_at": newest})
+        with database.connect() as connection, connection.transaction():
+            connection.add_new(horizons, {"source": source, "received_at": newest})
             behind = horizons.c.received_at < newest
-            link.write(sa.update(horizons).where(horizon, behind).values(received_at=newest))
-            count = link.write(sa.delete(events).where(_still(state, batch_keys)))
-            _drop_what_lost_its_payload(link, batch_keys)
+            connection.write(sa.update(horizons).where(horizon, behind).values(received_at=newest))
+            count = connection.write(sa.delete(events).where(_still(state, batch_keys)))
+            _drop_what_lost_its_payload(connection, batch_keys)
         yield count
 
 
@@ -35,9 +35,9 @@ def drop_payloads(database: Database, source: str, before: datetime) -> Iterator
         batch_keys = [row.event_key for row in batch]
         # A new version, so that a replay that has read the payload cannot reopen the event.
         emptied = sa.update(events).values(content=None, version=events.c.version + 1)
-        with database.connect() as link, link.transaction():
-            count = link.write(emptied.where(_still(state, batch_keys)))
-            _drop_what_lost_its_payload(link, batch_keys)
+        with database.connect() as connection, connection.transaction():
+            count = connection.write(emptied.where(_still(state, batch_keys)))
+            _drop_what_lost_its_payload(connection, batch_keys)
         yield count
 
 
@@ -45,27 +45,32 @@ def drop_expired_keys(database: Database) -> Iterator[int]:
     expired = keys.c.expires_at <= now()
     oldest = sa.select(keys.c.digest).where(expired).order_by(keys.c.expires_at).limit(BATCH)
     while True:
-        with database.connect() as link:
-            if not (batch := [row.digest for row in link.read(oldest)]):
+        with database.connect() as connection:
+            if not (batch := [row.digest for row in connection.read(oldest)]):
                 return
-            with link.transaction():
-                count = link.write(sa.delete(keys).where(keys.c.digest.in_(batch), expired))
+            with connection.transaction():
+                count = connection.write(sa.delete(keys).where(keys.c.digest.in_(batch), expired))
         yield count
 
 
-def drop_conflict(link: Link, key: str) -> None:
-    with link.transaction():
-        link.write(sa.delete(events).where(_still(State.CONFLICT, [key])))
-        _drop_what_lost_its_payload(link, [key])
+def drop_conflict(connection: Connection, key: str) -> None:
+    with connection.transaction():
+        connection.write(sa.delete(events).where(_still(State.CONFLICT, [key])))
+        _drop_what_lost_its_payload(connection, [key])
 
 
-def horizons_of(link: Link) -> dict[str, datetime]:
+def horizons_of(connection: Connection) -> dict[str, datetime]:
     """By source, when the newest event whose ID has been dropped was received."""
-    return {row.source: row.received_at for row in link.read(sa.select(horizons))}
+    return {row.source: row.received_at for row in connection.read(sa.select(horizons))}
 
 
 def anything_older(
-    link: Link, sources: Sequence[str], *, ids: datetime, payloads: datetime, expiry: datetime
+    connection: Connection,
+    sources: Sequence[str],
+    *,
+    ids: datetime,
+    payloads: datetime,
+    expiry: datetime,
 ) -> bool:
     finished = sa.select(events.c.seq).where(
         events.c.source.in_(sources), events.c.state.in_([state.value for state in FINISHED])
@@ -75,18 +80,18 @@ def anything_older(
         finished.where(events.c.received_at < payloads, _HAS_PAYLOAD),
         sa.select(keys.c.kind).where(keys.c.expires_at < expiry),
     ]
-    return any(link.read(query.limit(1)) for query in queries)
+    return any(connection.read(query.limit(1)) for query in queries)
 
 
-def forget_everything(link: Link, sources: Sequence[str]) -> None:
+def forget_everything(connection: Connection, sources: Sequence[str]) -> None:
     ours = events.c.source.in_(sources)
     our_keys = sa.select(events.c.event_key).where(ours)
-    with link.transaction():
+    with connection.transaction():
         for table in (pieces, failures):
-            link.write(sa.delete(table).where(table.c.event_key.in_(our_keys)))
-        link.write(sa.delete(events).where(ours))
-        link.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
-        link.write(sa.delete(keys))
+            connection.write(sa.delete(table).where(table.c.event_key.in_(our_keys)))
+        connection.write(sa.delete(events).where(ours))
+        connection.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
+        connection.write(sa.delete(keys))
 
 
 def _finished_batches(
@@ -103,8 +108,8 @@ def _finished_batches(
         )
         after = None
         while True:
-            with database.connect() as link:
-                batch = link.read(after_position(query, after).limit(BATCH))
+            with database.connect() as connection:
+                batch = connection.read(after_position(query, after).limit(BATCH))
             if not batch:
                 break
             yield state, batch
@@ -123,9 +128,9 @@ def _still(state: State, batch_keys: list[str]) -> sa.ColumnElement[bool]:
     return sa.and_(events.c.event_key.in_(batch_keys), events.c.state == state.value)
 
 
-def _drop_what_lost_its_payload(link: Link, batch_keys: list[str]) -> None:
+def _drop_what_lost_its_payload(connection: Connection, batch_keys: list[str]) -> None:
     """Tracebacks go too, because they may quote the payload."""
     kept = sa.select(events.c.event_key).where(events.c.event_key.in_(batch_keys), _HAS_PAYLOAD)
-    lost = list(set(batch_keys) - {row.event_key for row in link.read(kept)})
+    lost = list(set(batch_keys) - {row.event_key for row in connection.read(kept)})
     for table in (pieces, failures):
-        link.write(sa.delete(table).where(table.c.event_key.in_(lost)))
+        connection.write(sa.delete(table).where(table.c.event_key.in_(lost)))

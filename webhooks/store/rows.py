@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from ..model.credentials import storable
 from ..model.records import Content, Outcome, Record, State
-from .connection import Link
+from .connection import Connection
 from .tables import events, pieces
 
 # Far below MySQL's packet limit, even after a driver has doubled it by escaping.
@@ -33,10 +33,12 @@ def pack(content: Content) -> list[bytes]:
     return [packed[start : start + PIECE_BYTES] for start in range(0, len(packed), PIECE_BYTES)]
 
 
-def all_pieces(link: Link, row: Any) -> bytes | None:
+def all_pieces(connection: Connection, row: Any) -> bytes | None:
     packed: bytes | None = row.content
     if packed is not None and len(packed) == PIECE_BYTES:
-        packed += b"".join(piece.content for piece in link.read(_PIECES, {"key": row.event_key}))
+        packed += b"".join(
+            piece.content for piece in connection.read(_PIECES, {"key": row.event_key})
+        )
     return packed
 
 

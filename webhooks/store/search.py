@@ -62,10 +62,10 @@ def find_after(
 def stored_types(database: Database, sources: Sequence[str], most: int) -> set[str] | None:
     """By hopping along the index, so it reads one entry for each. ``None`` if there are more."""
     found = {""}
-    with database.reading() as link:
+    with database.reading() as connection:
         for source in sources:
             last = ""
-            while following := link.read(_NEXT_TYPE, {"source": source, "after": last}):
+            while following := connection.read(_NEXT_TYPE, {"source": source, "after": last}):
                 found.add(last := following[0].type)
                 if len(found) > most:
                     return None
@@ -118,8 +118,8 @@ def _paged(
     size: int,
 ) -> Iterator[tuple[Position, Any]]:
     while True:
-        with database.reading() as link:
-            page = link.read(after_position(query, after, time, descending).limit(size))
+        with database.reading() as connection:
+            page = connection.read(after_position(query, after, time, descending).limit(size))
         for row in page:
             after = Position(getattr(row, time.name), row.seq)
             yield after, row

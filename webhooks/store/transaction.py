@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
 from .activity import activity_of, holds_writes
-from .connection import Link
+from .connection import Connection
 from .dialects import Standing
 from .guard import Guard
 from .private import replace_options
@@ -30,12 +30,14 @@ def current_transaction() -> "Transaction | None":
 
 
 class Transaction:
-    def __init__(self, sessions: Sessions, link: Link, bystander: Sessions | None) -> None:
+    def __init__(
+        self, sessions: Sessions, connection: Connection, bystander: Sessions | None
+    ) -> None:
         """``bystander`` is the app's extension, if it is not what users' code is meant to use."""
-        self.link = link
+        self.connection = connection
         self.sessions = sessions
         self.session = sessions.get()
-        self.guard = Guard(sessions, link)
+        self.guard = Guard(sessions, connection)
         #: As in a view. A handler's writes are kept whether it commits or not.
         self.keeps_only_commits = False
         self.is_joined = False
@@ -84,9 +86,9 @@ class Transaction:
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        """Undo the block if it raises, what it wrote through ``link`` too."""
+        """Undo the block if it raises, what it wrote through ``connection`` too."""
         with self.session.begin_nested():
-            self.session.connection(bind_arguments={"bind": self.link.connection})
+            self.session.connection(bind_arguments={"bind": self.connection.core})
             yield
 
     @contextmanager
@@ -112,26 +114,26 @@ class Transaction:
             yield
         current.commit()
 
-    def session_began(self, connection: sa.Connection) -> None:
-        if connection is self.link.connection:
-            self._stand_in = connection.get_nested_transaction()
+    def session_began(self, core: sa.Connection) -> None:
+        if core is self.connection.core:
+            self._stand_in = core.get_nested_transaction()
 
-    def releasing(self, connection: sa.Connection, savepoint: str) -> None:
+    def releasing(self, core: sa.Connection, savepoint: str) -> None:
         """What stands in for a commit must fail as one would, over a deferred constraint."""
-        if not self._stand_in or connection.get_nested_transaction() is not self._stand_in:
+        if not self._stand_in or core.get_nested_transaction() is not self._stand_in:
             return
-        activity = activity_of(connection)
+        activity = activity_of(core)
         if activity.wrote or activity.opaque:
             try:
-                self.link.dialect.check_deferred_constraints(connection)
+                self.connection.dialect.check_deferred_constraints(core)
             except sa.exc.DBAPIError:
-                connection.dialect.do_rollback_to_savepoint(connection, savepoint)
+                core.dialect.do_rollback_to_savepoint(core, savepoint)
                 raise
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         """In the block, the Session works inside this transaction."""
-        session, connection = self.session, self.link.connection
+        session, core = self.session, self.connection.core
         usual_mode = session.join_transaction_mode
         if session.in_transaction():
             session.commit()
@@ -148,7 +150,7 @@ class Transaction:
                 ),
                 # A second Session on this connection must not see our savepoint. It would add one
                 # of its own, and lose its writes when it is closed.
-                _shadowed(connection, in_nested_transaction=session.in_nested_transaction),
+                _shadowed(core, in_nested_transaction=session.in_nested_transaction),
             ):
                 yield
         except BaseException:
@@ -162,8 +164,8 @@ class Transaction:
                 session.close()
 
     def _binder(self) -> Callable[..., sa.Engine | sa.Connection]:
-        usual_bind, connection = self.session.get_bind, self.link.connection
-        last = connection.engine
+        usual_bind, core = self.session.get_bind, self.connection.core
+        last = core.engine
 
         def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
             nonlocal last
@@ -171,9 +173,9 @@ class Transaction:
             if isinstance(bind, sa.Connection) or not self.sessions.is_ours(bind):
                 return bind
             if bind is not last:  # such as a copy of the engine with a tenant's schema map
-                replace_options(connection, bind.get_execution_options())
+                replace_options(core, bind.get_execution_options())
                 last = bind
-            return connection
+            return core
 
         return get_bind
 
@@ -184,7 +186,7 @@ class Transaction:
         return type(session).begin(session, nested)
 
     def _close(self, method: str) -> None:
-        session, connection = self.session, self.link.connection
+        session, core = self.session, self.connection.core
         if holds_writes(session):
             session.rollback()
             if not self.keeps_only_commits:
@@ -195,7 +197,7 @@ class Transaction:
         elif not self.keeps_only_commits and session.is_active:
             # A query may have written through a function, which we cannot see. So keep it all.
             self._stand_in = None
-            while (open_savepoint := connection.get_nested_transaction()) and (
+            while (open_savepoint := core.get_nested_transaction()) and (
                 self.guard.check() is Standing.OPEN
             ):
                 open_savepoint.commit()
@@ -208,7 +210,7 @@ class Transaction:
 
     def _hand_back(self) -> None:
         self.guard.check_can_commit()
-        self.link.go_home()
+        self.connection.go_home()
 
 
 def _has_writes(sessions: Sessions | None) -> bool:

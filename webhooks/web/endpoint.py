@@ -14,8 +14,8 @@ from ..model.logs import fields, log
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
 from ..receiving.arrivals import MAX_NAME_LENGTH, arrivals_in
 from ..receiving.verification import bind_token, verify
-from ..running.channel import Channel
 from ..running.notify import send
+from ..running.source import Source
 from ..runtime import Runtime, setting_name
 from ..signals import delivery_answered, delivery_refused
 from ..store.database import DATABASE_ERRORS
@@ -38,9 +38,9 @@ class Refusal(Exception):
         self.status, self.cause, self.hint, self.error = status, cause, hint, error
 
 
-def read_body(runtime: Runtime, channel: Channel) -> None:
+def read_body(runtime: Runtime, source: Source) -> None:
     """Cache the raw body under our limits, before the app's hooks can consume it."""
-    limit = runtime.settings.max_body_bytes or channel.provider.max_body_bytes
+    limit = runtime.settings.max_body_bytes or source.provider.max_body_bytes
     # One more, because a chunked body is cut at the limit without an error.
     request.max_content_length = request.max_form_memory_size = limit + 1
     request.max_form_parts = MAX_FORM_FIELDS
@@ -54,7 +54,7 @@ def read_body(runtime: Runtime, channel: Channel) -> None:
         refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
     except Exception:  # each WSGI server has its own errors for a broken transfer
         refusal = Refusal(400, "the body was cut short", "Did a WSGI middleware read it first?")
-    abort(response(_refuse(runtime, channel, refusal)))
+    abort(response(_refuse(runtime, source, refusal)))
 
 
 def _dropped_by_server() -> bool:
@@ -66,13 +66,13 @@ def _dropped_by_server() -> bool:
     )
 
 
-def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
+def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
     # The request is never a local variable here, because its repr shows the URL's query.
     delivery = Delivery(
-        request.get_data(), _headers(), public_url(channel, request, tenant), request.method
+        request.get_data(), _headers(), public_url(source, request, tenant), request.method
     )
     try:
-        return _receive_past_stale_connection(runtime, channel, delivery, tenant)
+        return _receive_past_stale_connection(runtime, source, delivery, tenant)
     except Refusal as error:
         refusal = error
     except NotAnEvent as error:
@@ -84,51 +84,51 @@ def serve(runtime: Runtime, channel: Channel, tenant: str | None) -> Answer:
         refusal = Refusal(503, "the receiver is not set up", str(error))
     except DATABASE_ERRORS as error:
         refusal = Refusal(503, "the database is unavailable", describe(error))
-    return _refuse(runtime, channel, refusal)
+    return _refuse(runtime, source, refusal)
 
 
 def _receive_past_stale_connection(
-    runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None
+    runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
 ) -> Answer:
     """The source's ``secret``, ``tenant`` or ``accept`` function may be the first to query."""
     try:
-        return _receive(runtime, channel, delivery, tenant)
+        return _receive(runtime, source, delivery, tenant)
     except (Refusal, CallbackFailed) as failure:
         cause = failure.error if isinstance(failure, Refusal) else failure.__cause__
         if not (cause and runtime.database.recovers_from(cause)):
             raise
-    return _receive(runtime, channel, delivery, tenant)
+    return _receive(runtime, source, delivery, tenant)
 
 
-def _receive(runtime: Runtime, channel: Channel, delivery: Delivery, tenant: str | None) -> Answer:
-    secrets = _secrets(channel, tenant)
+def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None) -> Answer:
+    secrets = _secrets(source, tenant)
     try:
-        if handshake := verify(channel, delivery, secrets):
-            send(delivery_answered, runtime.app, source=channel.name, outcome="handshake")
+        if handshake := verify(source, delivery, secrets):
+            send(delivery_answered, runtime.app, source=source.name, outcome="handshake")
             return handshake
-        if token := channel.provider._token(delivery):
+        if token := source.provider._token(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
     except InvalidSignature as error:
-        raise Refusal(401, masked(str(error), secrets), _hint(channel, delivery)) from None
+        raise Refusal(401, masked(str(error), secrets), _hint(source, delivery)) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
-    arrivals = arrivals_in(channel, delivery, tenant, secrets)
+    arrivals = arrivals_in(source, delivery, tenant, secrets)
     receipts = runtime.inbox.receive(arrivals)
     outcome = verdict_of(receipts).name.lower()
-    send(delivery_answered, runtime.app, source=channel.name, outcome=outcome)
+    send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
-    return channel.provider._answer(
-        answer_for(ids, receipts, reject_conflicts=channel.on_conflict == "reject")
+    return source.provider._answer(
+        answer_for(ids, receipts, reject_conflicts=source.on_conflict == "reject")
     )
 
 
-def _secrets(channel: Channel, tenant: str | None) -> Sequence[Secret[str]]:
+def _secrets(source: Source, tenant: str | None) -> Sequence[Secret[str]]:
     # A stranger cannot tell an unknown tenant from a wrong signature by the status.
     unknown = "no secret is known for this URL"
     if tenant and (len(tenant) > MAX_NAME_LENGTH or not tenant.isprintable()):
         raise Refusal(401, unknown, "The tenant is too long or is not printable.")
     try:
-        secrets = channel.secrets(tenant)
+        secrets = source.secrets(tenant)
     except ConfigurationError as error:
         raise Refusal(401, unknown, f"For tenant {tenant!r}, {error}.") from None
     except CallbackFailed as error:
@@ -138,35 +138,35 @@ def _secrets(channel: Channel, tenant: str | None) -> Sequence[Secret[str]]:
     return secrets
 
 
-def _hint(channel: Channel, delivery: Delivery) -> str:
+def _hint(source: Source, delivery: Delivery) -> str:
     length = delivery.headers.get("Content-Length", "0")
     if length.isascii() and length.isdigit() and length.lstrip("0") and not delivery.body:
         return "The body was empty: something, such as a WSGI middleware, had already read it."
     if delivery.method == "POST" and not (delivery.body or "Content-Length" in delivery.headers):
         return "The body was empty and had no Content-Length: the server may have dropped it."
-    hint = f"The secret is {setting_name(channel.name, 'SECRET')}, unless secret= is given."
-    if channel.provider._signs_url:
+    hint = f"The secret is {setting_name(source.name, 'SECRET')}, unless secret= is given."
+    if source.provider._signs_url:
         query = " with its query" if "?" in delivery.url else ""
         hint += (
             f" The URL checked was {bare_url(delivery.url)}{query}; behind a proxy, "
-            f"set {setting_name(channel.name, 'URL')}."
+            f"set {setting_name(source.name, 'URL')}."
         )
     return hint
 
 
-def _refuse(runtime: Runtime, channel: Channel, refusal: Refusal) -> Answer:
+def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
     status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
     forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
     log.log(
         logging.ERROR if status >= 500 else logging.WARNING,
         "%s delivery refused with %d: %s",
-        *(channel.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
+        *(source.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
         exc_info=refusal.error,
-        extra=fields(channel.name, "refused"),
+        extra=fields(source.name, "refused"),
     )
-    send(delivery_refused, runtime.app, source=channel.name, status=status, reason=refusal.cause)
+    send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)
     answer = unavailable(detail) if status == 503 else problem(status, detail)
-    return channel.provider._answer(answer)
+    return source.provider._answer(answer)
 
 
 def _headers() -> Headers:
@@ -177,11 +177,11 @@ def _headers() -> Headers:
     )
 
 
-def public_url(channel: Channel, request: Request, tenant: str | None) -> str:
+def public_url(source: Source, request: Request, tenant: str | None) -> str:
     """``request.url`` would undo some of the escapes that were signed."""
     environ = request.environ
-    if channel.url:
-        url = tenant_url(channel.url, tenant)
+    if source.url:
+        url = tenant_url(source.url, tenant)
     else:
         host = environ.get("HTTP_HOST") or f"{environ['SERVER_NAME']}:{environ['SERVER_PORT']}"
         path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
