@@ -17,7 +17,7 @@ from .model.logs import log
 from .model.settings import Settings
 from .receiving.inbox import Inbox
 from .running.dispatch import Dispatcher
-from .running.notify import Announcer
+from .running.notify import Notifier
 from .running.source import Source, usable_secrets
 from .store.database import Database
 
@@ -47,9 +47,7 @@ class Runtime:
                 if self._inbox is None:
                     database = open_database(self.app, self._db, self.settings)
                     self._inbox = Inbox(
-                        Dispatcher(
-                            database, self.settings, Announcer(self.app), self._event_context
-                        )
+                        Dispatcher(database, self.settings, Notifier(self.app), self._event_context)
                     )
         return self._inbox
 

@@ -63,7 +63,9 @@ class Inbox:
             receipts = self._receive_batch(arrivals)
         for arrival, receipt in zip(arrivals, receipts, strict=True):
             if receipt.verdict is Verdict.DUPLICATE:
-                self.dispatcher.announcer.duplicate(arrival)
+                self.dispatcher.notifier.duplicate(
+                    arrival.source, arrival.parsed.id, arrival.record
+                )
         return _enqueue(arrivals, receipts)
 
     def admit(self, arrivals: Sequence[Arrival]) -> list[Admission]:
@@ -89,7 +91,7 @@ class Inbox:
                 is_conflict = self._keep_if_conflict(connection, arrival, found)
                 ours = None if is_conflict else new.pop(arrival.key, None)
                 if ours:
-                    self.dispatcher.announcer.stored(connection, arrival.source, ours)
+                    self.dispatcher.notifier.stored(connection, arrival.source, ours)
                 admissions.append(Admission(found.state, ours is not None, is_conflict))
         return admissions
 
@@ -113,7 +115,7 @@ class Inbox:
             except InProgress:
                 return self._busy(connection, arrival)
         elif events.add(connection, record):
-            self.dispatcher.announcer.stored(connection, arrival.source, record)
+            self.dispatcher.notifier.stored(connection, arrival.source, record)
             return Receipt(Verdict.ACCEPTED, record.state)
         # Another delivery stored it first.
         return self._receive_again(
@@ -156,7 +158,7 @@ class Inbox:
             return False
         record = arrival.conflict_record()
         events.add(connection, record)
-        self.dispatcher.announcer.conflict(connection, arrival.source, record)
+        self.dispatcher.notifier.conflict(connection, arrival.source, record)
         return True
 
     def _resume(self, connection: Connection, arrival: Arrival, state: State) -> Receipt:

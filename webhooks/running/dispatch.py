@@ -17,7 +17,7 @@ from ..store.database import Database
 from . import transitions
 from .failures import ProcessDied, failure_of, outcome_of, summary
 from .invocation import invoke
-from .notify import Announcer
+from .notify import Notifier
 from .plans import REDELIVERY, Plan
 from .source import Source
 from .transitions import Result
@@ -31,7 +31,7 @@ _HEAD_START = timedelta(seconds=0.1)
 class Dispatcher:
     database: Database
     settings: Settings
-    announcer: Announcer
+    notifier: Notifier
     #: Gives one event the context in which its handlers expect to run.
     event_context: Callable[[], AbstractContextManager[object]]
 
@@ -51,7 +51,7 @@ class Dispatcher:
             # Nothing is acknowledged until a later commit, whose flush covers this one.
             if not events.add(connection, record, durable=False):
                 return None
-            self.announcer.stored(connection, source, record)
+            self.notifier.stored(connection, source, record)
             return self._run(connection, source, record, list(record.handlers))
 
     def attempt(
@@ -88,7 +88,7 @@ class Dispatcher:
                 transitions.conclude(record, result, self.settings)
                 with events.changing(connection, record):
                     events.save(connection, record)
-                self.announcer.attempted(connection, source, result)
+                self.notifier.attempted(connection, source, result)
             return result
 
     def requeue(
@@ -125,7 +125,7 @@ class Dispatcher:
             for name in unsettled[:1]:
                 events.set_failure(connection, record.key, failure_of(name, error))
         result = Result(replace(record), errors=dict.fromkeys(unsettled[:1], error))
-        self.announcer.attempted(connection, source, result)
+        self.notifier.attempted(connection, source, result)
         return result
 
     def _run(
@@ -152,7 +152,7 @@ class Dispatcher:
                 _log_error(record, name, error)
                 result.record = self._fail(connection, result, name, last)
             result.seconds[name] = time.perf_counter() - began
-        self.announcer.attempted(connection, source, result)
+        self.notifier.attempted(connection, source, result)
         return result
 
     def _succeed(

@@ -12,20 +12,19 @@ from .. import signals
 from ..model.handlers import require_finished
 from ..model.logs import fields, log, log_event
 from ..model.records import Record, State
-from ..receiving.arrivals import Arrival
 from ..store.connection import Connection
 from .source import Source
 from .transitions import Result
 
 
 @dataclass(frozen=True)
-class Announcer:
+class Notifier:
     """Logs what happened and sends the signals.
 
     Signals wait until our connection is back in the pool, because a receiver may need one.
     """
 
-    sender: object
+    app: object
 
     def stored(self, connection: Connection, source: Source, record: Record) -> None:
         level = logging.ERROR if record.defect else logging.DEBUG
@@ -55,12 +54,12 @@ class Announcer:
         log_event(logging.ERROR, record, "conflict", detail)
         self._about(connection, signals.conflict_received, source, lambda: record)
 
-    def duplicate(self, arrival: Arrival) -> None:
+    def duplicate(self, source: Source, event_id: str, record: Callable[[], Record]) -> None:
+        """``record`` is called only for a receiver, because making one serialises the payload."""
         if log.isEnabledFor(logging.INFO):
-            source, event_id = arrival.source.name, arrival.parsed.id
-            extra = fields(source, "duplicate", event_id)
-            log.info("%s event %r: duplicate", source, event_id, extra=extra)
-        self._about(None, signals.duplicate_received, arrival.source, arrival.record)
+            extra = fields(source.name, "duplicate", event_id)
+            log.info("%s event %r: duplicate", source.name, event_id, extra=extra)
+        self._about(None, signals.duplicate_received, source, record)
 
     def _about(
         self,
@@ -70,11 +69,11 @@ class Announcer:
         record: Callable[[], Record],
         **more: Any,
     ) -> None:
-        if not signal.has_receivers_for(self.sender):
+        if not signal.has_receivers_for(self.app):
             return
 
         def tell() -> None:
-            send(signal, self.sender, event=source.event(record()), **more)
+            send(signal, self.app, event=source.event(record()), **more)
 
         if connection:
             connection.afterwards.append(tell)
@@ -82,9 +81,9 @@ class Announcer:
             tell()
 
 
-def send(signal: Signal, sender: object, **details: Any) -> None:
-    for receiver in signal.receivers_for(sender):
+def send(signal: Signal, app: object, **details: Any) -> None:
+    for receiver in signal.receivers_for(app):
         try:
-            require_finished(receiver(sender, **details), "the receiver")
+            require_finished(receiver(app, **details), "the receiver")
         except Exception:
             log.exception("The signal receiver %r raised", receiver)
