@@ -75,7 +75,7 @@ def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
     address = serve(SimpleNamespace(app=app))
     commands = [
         line.removeprefix("$ flask ").replace("http://127.0.0.1:5000", address)
-        for page in ("docs/quickstart.rst", "docs/operations.rst")
+        for page in ("docs/quickstart.rst", "docs/howto/operations.rst")
         for block in blocks(page, "console")
         for line in block.splitlines()
         if line.startswith("$ flask ")
@@ -88,7 +88,7 @@ def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
 
 
 def test_handlers(run):
-    app = run(with_examples("docs/handlers.rst"))["app"]
+    app = run(with_examples("docs/howto/handlers.rst"))["app"]
     assert send(app, "a", "invoice.paid", metadata={"order": "1"}) == 503
     assert send(app, "b", "invoice.paid", metadata={}) == 200
     assert deliver(app.test_client(), "github", {}, type="push", tenant="acme").status_code == 200
@@ -98,7 +98,7 @@ def test_handlers(run):
 def test_guarantees(run, monkeypatch):
     monkeypatch.setattr(stripe, "api_key", "sk_test_fake")
     refund = responses.post("https://api.stripe.com/v1/refunds", json={"id": "re_1"})
-    names = run(with_examples("docs/guarantees.rst"))
+    names = run(with_examples("docs/explanation/guarantees.rst"))
     app = names["app"]
     statuses = [
         send(app, "a", "charge.dispute.closed", charge="ch_1"),
@@ -115,12 +115,12 @@ def test_guarantees(run, monkeypatch):
 
 
 def test_monitoring(run):
-    client = run(with_examples("docs/monitoring.rst"))["app"].test_client()
+    client = run(with_examples("docs/howto/monitoring.rst"))["app"].test_client()
     assert client.get("/admin/webhooks/").status_code == 403
     assert client.get("/metrics", environ_base={"REMOTE_ADDR": "10.0.0.9"}).status_code == 200
 
 
 def test_testing(run):
-    names = run(with_examples("docs/testing.rst"))
+    names = run(with_examples("docs/howto/testing.rst"))
     names["test_a_payment_is_credited_once"]()
     assert names["app"].test_client().get("/balance").json == {"cents": 4200}
