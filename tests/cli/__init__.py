@@ -1,0 +1,1 @@
+"""The ``flask webhooks`` commands: their options, output and exit codes."""

@@ -1,0 +1,1 @@
+"""Fitting into a host app: its set-up, its database and its migrations."""

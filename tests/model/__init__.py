@@ -1,0 +1,1 @@
+"""Plain data and functions, such as backoff and the hiding of secrets."""

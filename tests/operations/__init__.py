@@ -1,0 +1,1 @@
+"""Work on stored events: the worker, replay, export, import and pruning."""

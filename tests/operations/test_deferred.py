@@ -9,7 +9,6 @@ import pytest
 import time_machine
 
 from webhooks import GiveUp, HandlerFailed, InProgress, Retry
-from webhooks.model.backoff import backoff
 
 from ..support.servers import at_once, eventually, process
 from ..support.services import cut_connections
@@ -105,11 +104,6 @@ def test_the_wait_doubles_until_the_event_is_dead_and_a_redelivery_revives_it(sh
         assert (shop.deliver().status_code, shop.states()) == (200, {"evt_1": "pending"})
         shop.cli("work", "--burst")
     assert shop.effects() == ["evt_1"]
-
-
-def test_the_default_backoff_lasts_about_three_days_and_never_overflows():
-    assert 2.7 < sum(backoff(attempt, 1, 21600) for attempt in range(1, 30)) / 86400 < 4
-    assert backoff(10**9, 1, 60) <= 60
 
 
 def test_an_event_that_kills_its_process_ends_up_dead(shop, served_env):

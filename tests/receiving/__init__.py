@@ -1,0 +1,1 @@
+"""Turning a verified delivery into stored events, once each."""

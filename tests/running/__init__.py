@@ -1,0 +1,1 @@
+"""Running handlers and ``once`` work, and the states that follow."""

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from webhooks.providers import HMAC
 from webhooks.runtime import runtimes
-from webhooks.testing import deliver, reset
+from webhooks.testing import deliver
 
 from ..support.shop import SECRET, stripe_event
 
@@ -92,11 +92,3 @@ def test_a_locked_sqlite_gives_503(tmp_path, make_shop):
     assert shop.deliver({"n": 2}, "plain").status_code == 503
     writer.close()
     assert shop.deliver({"n": 2}, "plain").status_code == 200
-
-
-def test_reset_forgets_events_and_keeps_the_apps_rows(shop):
-    shop.ledger()
-    shop.deliver()
-    reset(shop.app)
-    shop.deliver()
-    assert shop.effects() == ["evt_1", "evt_1"]

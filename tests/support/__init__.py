@@ -1,0 +1,1 @@
+"""The host apps, servers and databases that tests share."""

@@ -1,0 +1,1 @@
+"""HTTP: the answers at a source's URL, and idempotent views."""
