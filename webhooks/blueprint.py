@@ -243,7 +243,7 @@ class Webhooks(Blueprint):
                     rule,
                     route_of(source.name),
                     view,
-                    methods=source.provider._methods,
+                    methods=source.provider.accepted_http_methods,
                 )
         # Without a prefix this would catch the whole app's stray POSTs.
         if (state.url_prefix or "").strip("/"):

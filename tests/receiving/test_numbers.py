@@ -112,7 +112,7 @@ def test_another_spelling_is_a_duplicate(lite):
 
 def test_a_spelling_changes_no_providers_judgement():
     first, resent = '{"a": 1.50, "b": -0, "to": "a@b"}', '{"a": 1.50, "b": -0, "to": "[REDACTED]"}'
-    assert providers.GitLab()._same_content(json.loads(first), exact_json.loads(resent))
+    assert providers.GitLab().has_equivalent_content(json.loads(first), exact_json.loads(resent))
     (event,) = providers.HMAC("X", id="b").parse(providers.Delivery(first.encode()))
     assert event.id == "0"
 

@@ -17,7 +17,7 @@ from ..operations.export_format import is_export
 from ..operations.importer import listed
 from ..operations.json_stream import Broken, documents
 from ..operations.send import post
-from ..providers.kit.base import Delivery
+from ..providers.kit.base import Delivery, MissingEventHeader
 from ..running.source import Source
 from ..runtime import Runtime
 from ..web.endpoint import tenant_url
@@ -65,7 +65,9 @@ def send(
             except CannotSign as error:
                 raise click.UsageError(f"Cannot sign for {name!r}: {error}") from None
             except NotAnEvent as error:
-                hint = "; give it with --id or --type" if "header" in str(error) else ""
+                hint = (
+                    "; give it with --id or --type" if isinstance(error, MissingEventHeader) else ""
+                )
                 terminal.note(f"line {document.line}: {error}{hint}")
                 outcomes.add(False)
             else:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import CallbackFailed, NotAnEvent
 from ..model.exact_json import plain
 from ..model.records import Record, Selection, State
+from ..providers.kit.base import MissingEventHeader
 from ..receiving.arrivals import Arrival, arrivals_in
 from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox, provider_sees_no_difference
@@ -18,6 +19,7 @@ from ..store import removal, search
 from .export_format import is_export, read_export
 from .json_stream import Broken, Document
 from .replay import LEFT_OUT, Report, replay_one
+from .signer import composed
 
 _EVENTS_A_COMMIT = 200
 _CHARACTERS_A_COMMIT = 4_000_000
@@ -100,13 +102,11 @@ class Importer:
             raise NotAnEvent("it is not from an export; name the provider's source with --source")
         if callable(source.secret) and not source.secrets(tenant):
             raise NotAnEvent(f"source {source.name!r} needs a --tenant that it has a secret for")
-        delivery = source.provider._compose(value, None, None)
+        delivery = composed(source.provider, value)
         try:
             arrivals = arrivals_in(source, delivery, tenant if callable(source.secret) else None)
-        except NotAnEvent as error:
-            if "header" in str(error):
-                raise NotAnEvent(f"{error}: only `send --id` can add it") from None
-            raise
+        except MissingEventHeader as error:
+            raise NotAnEvent(f"{error}: only `send --id` can add it") from None
         # A tenant that comes from a header is lost in a file, and the event would pass for new.
         unowned = tuple(it.parsed.id for it in arrivals if source.tenant and it.tenant is None)
         namesakes = Selection(sources=(source.name,), ids=unowned)

@@ -10,6 +10,11 @@ from ..providers.kit.base import Delivery, Provider
 from ..providers.kit.payloads import payload_digest
 
 
+def composed(provider: Provider, payload: Any) -> Delivery:
+    """The unsigned request that would carry ``payload``, with no ID or type added."""
+    return provider._compose(payload, None, None)
+
+
 def unsigned(
     provider: Provider, payload: Any, event_id: str | None = None, event_type: str | None = None
 ) -> Delivery:

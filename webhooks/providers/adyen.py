@@ -38,7 +38,7 @@ class AdyenBase(Provider):
     def _key(self, secret: str) -> bytes:
         return decode(secret, "hex")
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         try:
             if self._key(secret):
                 return
@@ -46,7 +46,7 @@ class AdyenBase(Provider):
             pass
         raise ValueError("an Adyen HMAC key is an even number of hexadecimal digits")
 
-    def _answer(self, usual: Answer) -> Answer:
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
         # 422 is a conflict under on_conflict="reject". It is stored, and no retry would cure it.
         if usual.status in (200, 422):
             return replace(usual, status=200, body=b"[accepted]", content_type="text/plain")

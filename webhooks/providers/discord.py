@@ -48,14 +48,14 @@ class Discord(VendorSigned[Ed25519PrivateKey]):
         signature = self._signing_key().sign(stamp.encode() + delivery.body)
         return delivery.with_headers({_TIME: stamp, _SIGNATURE: signature.hex()})
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         if [len(key) for key in decoded([secret], "hex")] != [32]:
             raise ValueError("it must be the application's public key, 64 hex digits")
 
-    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         return Answer(204) if text_at(delivery.json, "type") == _PING else None
 
-    def _answer(self, usual: Answer) -> Answer:
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
         return replace(usual, status=204, body=b"") if usual.status == 200 else usual
 
     def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:

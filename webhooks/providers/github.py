@@ -13,7 +13,7 @@ class GitHub(BodySigned):
     max_body_bytes = 25 * MIB
     _header = "X-Hub-Signature-256"
     _prefix = "sha256="
-    _type_has_action = True
+    event_types_have_actions = True
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         is_form = delivery.body.startswith(b"payload=")

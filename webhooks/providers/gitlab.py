@@ -4,9 +4,8 @@ import hmac
 from dataclasses import replace
 from typing import Any
 
-from ..errors import NotAnEvent
 from ..model.exact_json import plain
-from .kit.base import MIB, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import MIB, Delivery, MissingEventHeader, ParsedEvent, Provider, json_delivery
 from .kit.payloads import as_object, overlay, payload_digest, resource, text_at
 from .kit.signing import Timed
 from .standard_webhooks import StandardWebhooks
@@ -21,7 +20,7 @@ class GitLab(Timed, Provider):
 
     on_conflict = "acknowledge"  # four errors in a row pause the webhook
     max_body_bytes = 25 * MIB
-    _secret_headers = (_TOKEN,)
+    credential_header_names = (_TOKEN,)
 
     def __init__(self, *, tolerance: float | None = None) -> None:
         super().__init__(tolerance=tolerance)
@@ -39,7 +38,7 @@ class GitLab(Timed, Provider):
         event_id = headers.get("webhook-id") or headers.get("Idempotency-Key")
         # GitLab before 17.4 sends no ID. A body with none of its headers has merely lost one.
         if not event_id and "X-Gitlab-Event" not in headers:
-            raise NotAnEvent("the webhook-id and Idempotency-Key headers are missing")
+            raise MissingEventHeader("the webhook-id and Idempotency-Key headers are missing")
         event_type = text_at(payload, "object_kind") or text_at(payload, "event_name")
         return [ParsedEvent(event_id or payload_digest(payload), event_type, payload)]
 
@@ -54,20 +53,22 @@ class GitLab(Timed, Provider):
     def _standard(self) -> StandardWebhooks:
         return StandardWebhooks(tolerance=self.tolerance)
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         if secret.startswith(_SIGNING):
-            self._standard()._check_secret(secret)
+            self._standard().check_secret_format(secret)
 
-    def _same_content(self, first: Any, second: Any) -> bool:
+    def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # A resend is rebuilt from GitLab's log, which redacts e-mail addresses.
         if type(plain(first)) is not type(plain(second)):
             return False
         if isinstance(first, dict):
             return first.keys() == second.keys() and all(
-                self._same_content(value, second[name]) for name, value in first.items()
+                self.has_equivalent_content(value, second[name]) for name, value in first.items()
             )
         if isinstance(first, list):
-            return len(first) == len(second) and all(map(self._same_content, first, second))
+            return len(first) == len(second) and all(
+                map(self.has_equivalent_content, first, second)
+            )
         return bool(first == second or (_REDACTED in (first, second) and "@" in first + second))
 
     def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:

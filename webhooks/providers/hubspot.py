@@ -29,7 +29,7 @@ class HubSpot(Timed, Provider):
     """An app's webhook subscriptions, signed with v3. ``secret`` is the app's client secret."""
 
     on_conflict = "acknowledge"
-    _signs_url = True
+    signature_covers_url = True
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         offered, stamp = [delivery.header(_HEADER)], delivery.header(_TIME_HEADER)

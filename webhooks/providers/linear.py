@@ -28,7 +28,7 @@ class Linear(Timed, BodySigned):
 
     on_conflict = "acknowledge"  # lasting errors disable the webhook
     _header = "Linear-Signature"
-    _type_has_action = True
+    event_types_have_actions = True
 
     # No limit by default: a retry, hours later, may carry the first attempt's time. A captured
     # request that is sent again has the same digest, so it is a duplicate.

@@ -52,7 +52,7 @@ class Mailgun(Timed, Envelope):
         block["signature"] = mac(secret, _message(block).encode()).hex()
         return replace(delivery, body=exact_json.dumps({**body, "signature": block}).encode())
 
-    def _token(self, delivery: Delivery) -> tuple[str, str]:
+    def signed_token_and_digest(self, delivery: Delivery) -> tuple[str, str]:
         try:
             digest = payload_digest(without(delivery.json, "signature"))
         except RecursionError:

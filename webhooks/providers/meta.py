@@ -56,7 +56,7 @@ class Meta(CorrectedIds, BodySigned):
     """
 
     on_conflict = "acknowledge"
-    _methods = ("GET", "POST")
+    accepted_http_methods = ("GET", "POST")
     _header = "X-Hub-Signature-256"
     _prefix = "sha256="
 
@@ -90,14 +90,14 @@ class Meta(CorrectedIds, BodySigned):
         place = place_of(payload)
         return without(dig(payload, place), "time") if place == ENTRY else dig(payload, place)
 
-    def _former_ids(self, payload: Any) -> list[str]:
+    def former_event_ids(self, payload: Any) -> list[str]:
         if _has_time(payload):
             return [payload_digest({**payload, "entry": [without(payload["entry"][0], "time")]})]
         if _participant(status := dig(payload, STATUS)):
             return [compound_id(text_at(status, "id"), text_at(status, "status"))]
         return []
 
-    def _is_redelivery(
+    def is_redelivery_of_stored(
         self, payload: Any, headers: Mapping[str, str], stored_headers: Mapping[str, str]
     ) -> bool:
         if not _has_time(payload):
@@ -105,7 +105,7 @@ class Meta(CorrectedIds, BodySigned):
         # The time was not stored, but the signature was, and it covers the time.
         return self._header in headers and headers[self._header] == stored_headers.get(self._header)
 
-    def _challenge(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_unsigned_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         if delivery.method == "POST":
             return None
         query = dict(parse_qsl(delivery.url.partition("?")[2]))

@@ -49,7 +49,7 @@ class PayPal(CertificateSigned, Envelope):
         signature = self._signature(_message(delivery, secret), SHA256())
         return delivery.with_headers({_SIGNATURE: signature})
 
-    def _token(self, delivery: Delivery) -> tuple[str, str]:
+    def signed_token_and_digest(self, delivery: Delivery) -> tuple[str, str]:
         # Anyone can make a second body with the CRC32 that was signed.
         return f"paypal:{delivery.header(_ID)}", hashlib.sha256(delivery.body).hexdigest()
 

@@ -42,7 +42,7 @@ class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
         signature = self._signing_key().sign(stamp.encode() + delivery.body, ec.ECDSA(SHA256()))
         return delivery.with_headers({_TIME: stamp, _SIGNATURE: encode(signature, "base64")})
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         _key(secret)
 
     def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:

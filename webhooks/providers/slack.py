@@ -47,7 +47,7 @@ class Slack(V0Signed):
         # The wrapper names one of the installations that can see the event, and a retry another.
         return self.data(payload)
 
-    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         if dig(delivery.json, "type") != _HANDSHAKE:
             return None
         return Answer(body=json.dumps({"challenge": required(delivery.json, "challenge")}).encode())

@@ -85,10 +85,10 @@ class SNS(CertificateSigned, Envelope):
         body["SigningCertURL"] = f"https://{_host(secret)}/stand-in.pem"
         return replace(delivery, body=exact_json.dumps(body).encode())
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         _host(secret)
 
-    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         kind = dig(delivery.json, "Type")
         # An UnsubscribeConfirmation has a SubscribeURL too, which would undo the unsubscription.
         if kind == "SubscriptionConfirmation":
@@ -98,7 +98,7 @@ class SNS(CertificateSigned, Envelope):
             visit(url, [_host(secret)], "the SubscribeURL", query=True)
         return Answer(body=b"{}") if kind in _CONFIRMATIONS else None
 
-    def _answer(self, usual: Answer) -> Answer:
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
         if usual.status != 409:
             return usual
         # SNS never retries after a 409.

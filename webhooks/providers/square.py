@@ -11,7 +11,7 @@ class Square(BodySigned, Envelope):
 
     # Square disables a subscription that keeps failing.
     on_conflict = "acknowledge"
-    _signs_url = True
+    signature_covers_url = True
     _header = "X-Square-HmacSha256-Signature"
     _encoding = "base64"
     _id_path = "event_id"

@@ -72,13 +72,13 @@ class StandardWebhooks(Timed, Provider):
             return "v1a,", message
         return "v2a,", hashlib.sha256(f"{self.endpoint_id}.".encode() + message).digest()
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         if secret.startswith(_PUBLIC) and len(_key(secret)) != 32:
             raise ValueError("a whpk_ key holds 32 bytes")
         if not _key(secret):
             raise ValueError("nothing follows whsec_")
 
-    def _challenge(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_unsigned_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         challenge = delivery.headers.get("webhook-challenge")
         if challenge is None:
             return None

@@ -18,7 +18,7 @@ class Stripe(StampSigned, Envelope):
     def content(self, payload: Any) -> Any:
         return without(payload, "pending_webhooks")
 
-    def _same_content(self, first: Any, second: Any) -> bool:
+    def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # Each API version gives `data` and `request` a shape of its own.
         versioned = ("pending_webhooks", "api_version", "data", "request")
         upgraded = dig(first, "api_version") != dig(second, "api_version")

@@ -40,7 +40,7 @@ class Twilio(CorrectedIds, Envelope):
     """Messages, status callbacks and Event Streams. ``secret`` is the auth token."""
 
     on_conflict = "acknowledge"
-    _signs_url = True
+    signature_covers_url = True
     _time_path = "time"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
@@ -98,17 +98,17 @@ class Twilio(CorrectedIds, Envelope):
         event_type = text_at(fields, "StatusCallbackEvent") or text_at(fields, "EventType")
         return ParsedEvent(payload_digest(self.content(fields)), event_type, fields)
 
-    def _same_content(self, first: Any, second: Any) -> bool:
+    def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # The digest that an earlier release stored for a retry includes its RetryCount.
         return bool(text_at(first, _RETRY_COUNT) and self.content(first) == self.content(second))
 
-    def _former_ids(self, payload: Any) -> list[str]:
+    def former_event_ids(self, payload: Any) -> list[str]:
         # Each retry had an ID of its own, and any up to this one may have been the first to arrive.
         count = text_at(payload, _RETRY_COUNT)
         retries = range(1, int(count) + 1) if re.fullmatch("[0-9]{1,2}", count) else ()
         return [payload_digest({**self.content(payload), _RETRY_COUNT: str(n)}) for n in retries]
 
-    def _answer(self, usual: Answer) -> Answer:
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
         # Twilio reads a body as TwiML, and reports a JSON content type as an error.
         return Answer(204, b"", "text/xml", usual.headers) if usual.status == 200 else usual
 

@@ -32,7 +32,7 @@ class Zoom(V0Signed):
     def data(self, payload: Any) -> Any:
         return resource(payload, "payload.object", "payload")
 
-    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         # Never before verification: the answer signs the caller's text with the events' key.
         if dig(delivery.json, "event") != _HANDSHAKE:
             return None

@@ -160,7 +160,8 @@ def without_credentials(
     return {
         name: value
         for name, value in headers.items()
-        if name.title() not in provider._secret_headers and not is_credential(name, value, secrets)
+        if name.title() not in map(str.title, provider.credential_header_names)
+        and not is_credential(name, value, secrets)
     }
 
 

@@ -40,7 +40,7 @@ def _aliases(arrival: Arrival) -> list[Arrival]:
     provider = arrival.source.provider
     if not isinstance(provider, CorrectedIds) or arrival.defect or not arrival.source.deduplicate:
         return []
-    return [_renamed(arrival, each) for each in provider._former_ids(arrival.parsed.payload)]
+    return [_renamed(arrival, each) for each in provider.former_event_ids(arrival.parsed.payload)]
 
 
 def _renamed(arrival: Arrival, event_id: str) -> Arrival:
@@ -52,7 +52,10 @@ def _is_stored_as(arrival: Arrival, stored: Record) -> bool:
     provider, payload, content = arrival.source.provider, arrival.parsed.payload, stored.content
     assert isinstance(provider, CorrectedIds)
     is_alike = stored.digest == arrival.digest or (
-        content is not None and provider._same_content(json.loads(content.payload), payload)
+        content is not None
+        and provider.has_equivalent_content(json.loads(content.payload), payload)
     )
     stored_headers = Headers(content.headers if content else ())
-    return is_alike and provider._is_redelivery(payload, Headers(arrival.headers()), stored_headers)
+    return is_alike and provider.is_redelivery_of_stored(
+        payload, Headers(arrival.headers()), stored_headers
+    )

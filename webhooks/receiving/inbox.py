@@ -217,7 +217,9 @@ def provider_sees_no_difference(connection: Connection, arrival: Arrival) -> boo
     if not (first and first.content and first.type == arrival.parsed.type):
         return False
     provider = arrival.source.provider
-    return provider._same_content(json.loads(first.content.payload), arrival.parsed.payload)
+    return provider.has_equivalent_content(
+        json.loads(first.content.payload), arrival.parsed.payload
+    )
 
 
 def _stored(seen: Glance | None) -> Glance:

@@ -17,9 +17,9 @@ from ..store.database import Database
 def verify(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
     """Raises :class:`InvalidSignature` for a stranger's request. Returns a handshake's answer."""
     provider, plain = source.provider, [secret.value for secret in secrets]
-    return provider._challenge(delivery, plain[0]) or provider._handshake(
-        delivery, _verified_secret(provider, delivery, plain)
-    )
+    return provider.answer_unsigned_handshake(
+        delivery, plain[0]
+    ) or provider.answer_verified_handshake(delivery, _verified_secret(provider, delivery, plain))
 
 
 def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:

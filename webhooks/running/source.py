@@ -69,7 +69,7 @@ class Source:
         return register
 
     def matching(self, event_type: str) -> list[str]:
-        broader = [event_type.partition(".")[0]] if self.provider._type_has_action else []
+        broader = [event_type.partition(".")[0]] if self.provider.event_types_have_actions else []
         return self.handlers.matching([event_type, *broader])
 
     def event(self, record: Record) -> Event:
@@ -117,7 +117,7 @@ def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:
     for secret in trimmed:
         try:
             secret.encode()
-            provider._check_secret(secret)
+            provider.check_secret_format(secret)
         except ValueError as error:
             cause = "it is not valid text" if isinstance(error, UnicodeError) else error
             raise ConfigurationError(f"the secret cannot be decoded: {cause}") from None

@@ -106,7 +106,7 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
         if handshake := verify(source, delivery, secrets):
             send(delivery_answered, runtime.app, source=source.name, outcome="handshake")
             return handshake
-        if token := source.provider._token(delivery):
+        if token := source.provider.signed_token_and_digest(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
     except InvalidSignature as error:
         raise Refusal(401, masked(str(error), secrets), _hint(source, delivery)) from None
@@ -117,7 +117,7 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
-    return source.provider._answer(
+    return source.provider.adapt_usual_answer(
         answer_for(ids, receipts, reject_conflicts=source.on_conflict == "reject")
     )
 
@@ -145,7 +145,7 @@ def _hint(source: Source, delivery: Delivery) -> str:
     if delivery.method == "POST" and not (delivery.body or "Content-Length" in delivery.headers):
         return "The body was empty and had no Content-Length: the server may have dropped it."
     hint = f"The secret is {setting_name(source.name, 'SECRET')}, unless secret= is given."
-    if source.provider._signs_url:
+    if source.provider.signature_covers_url:
         query = " with its query" if "?" in delivery.url else ""
         hint += (
             f" The URL checked was {bare_url(delivery.url)}{query}; behind a proxy, "
@@ -166,7 +166,7 @@ def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
     )
     send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)
     answer = unavailable(detail) if status == 503 else problem(status, detail)
-    return source.provider._answer(answer)
+    return source.provider.adapt_usual_answer(answer)
 
 
 def _headers() -> Headers:

@@ -29,6 +29,10 @@ class TooManyEvents(NotAnEvent):
         return f"the batch has too many events; the limit is {MAX_BATCH:,}"
 
 
+class MissingEventHeader(NotAnEvent):
+    """Raise in ``Provider.parse`` when the header with the event's ID or type is missing."""
+
+
 @dataclass(frozen=True)
 class Delivery:
     """One HTTP request from a provider."""
@@ -119,11 +123,11 @@ class Provider(ABC):
     max_body_bytes: int = 5 * MIB
 
     # Names with an underscore serve the built-in providers and may change.
-    _methods: tuple[str, ...] = ("POST",)
-    _signs_url = False
-    _secret_headers: tuple[str, ...] = ()
+    accepted_http_methods: tuple[str, ...] = ("POST",)
+    signature_covers_url = False
+    credential_header_names: tuple[str, ...] = ()
     #: Whether a handler for ``issues`` also gets ``issues.opened``.
-    _type_has_action = False
+    event_types_have_actions = False
     #: Where the sender names the account, for ``send`` and ``testing.deliver``.
     _tenant_header: str | None = None
 
@@ -151,30 +155,30 @@ class Provider(ABC):
         """``delivery`` with its signature. Only ``send`` and ``testing.deliver`` need this."""
         raise CannotSign(f"{type(self).__name__} has no sign() method.")
 
-    def _check_secret(self, secret: str) -> None:
+    def check_secret_format(self, secret: str) -> None:
         """Raise ``ValueError`` if ``secret`` can never verify. The message must not quote it."""
         return None
 
-    def _challenge(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_unsigned_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         """Answer a handshake that comes unsigned. Called before ``verify``."""
         return None
 
-    def _handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+    def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
         """Answer a handshake that ``secret`` has just verified."""
         return None
 
-    def _token(self, delivery: Delivery) -> tuple[str, str] | None:
+    def signed_token_and_digest(self, delivery: Delivery) -> tuple[str, str] | None:
         """Where the signature does not protect the event: a signed token, and the event's digest.
 
         A token that comes back with another digest is refused.
         """
         return None
 
-    def _answer(self, usual: Answer) -> Answer:
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
         """Change the status or body where this sender needs another."""
         return usual
 
-    def _same_content(self, first: Any, second: Any) -> bool:
+    def has_equivalent_content(self, first: Any, second: Any) -> bool:
         """A second opinion on two payloads whose ``content`` differs."""
         return False
 

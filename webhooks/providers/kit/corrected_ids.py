@@ -11,10 +11,10 @@ class CorrectedIds(Provider):
     """Lets a redelivery find the event that the earlier release stored."""
 
     @abstractmethod
-    def _former_ids(self, payload: Any) -> list[str]:
+    def former_event_ids(self, payload: Any) -> list[str]:
         """Where the earlier release may have stored this event. Empty if its ID is unchanged."""
 
-    def _is_redelivery(
+    def is_redelivery_of_stored(
         self, payload: Any, headers: Mapping[str, str], stored_headers: Mapping[str, str]
     ) -> bool:
         """Whether an event with the same content, stored under a former ID, is this very one."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import NotAnEvent
 from ...model.exact_json import plain
-from .base import Delivery
+from .base import Delivery, MissingEventHeader
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
@@ -44,7 +44,7 @@ def required_header(delivery: Delivery, name: str) -> str:
     """An unsigned header that names the event."""
     if value := delivery.headers.get(name):
         return value
-    raise NotAnEvent(f"the {name} header is missing")
+    raise MissingEventHeader(f"the {name} header is missing")
 
 
 def as_object(payload: Any) -> dict[str, Any]:
