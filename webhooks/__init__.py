@@ -1,7 +1,15 @@
 """A Flask webhook receiver whose handlers' database writes happen exactly once."""
 
 from .blueprint import Webhooks
-from .errors import ConfigurationError, Conflict, GiveUp, HandlerFailed, InProgress, Retry
+from .errors import (
+    ConfigurationError,
+    Conflict,
+    GiveUp,
+    HandlerFailed,
+    InProgress,
+    Retry,
+    WebhooksError,
+)
 from .model.events import Event
 from .running.source import Source
 from .store.schema import include_object
@@ -16,5 +24,6 @@ __all__ = [
     "Retry",
     "Source",
     "Webhooks",
+    "WebhooksError",
     "include_object",
 ]

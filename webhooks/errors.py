@@ -3,11 +3,15 @@
 from datetime import timedelta
 
 
-class ConfigurationError(Exception):
+class WebhooksError(Exception):
+    """The base of every exception that this package defines."""
+
+
+class ConfigurationError(WebhooksError):
     """The set-up is wrong. The message says what to change."""
 
 
-class Retry(Exception):
+class Retry(WebhooksError):
     """Raise in a handler to say "not yet".
 
     :param after: Seconds until the next attempt. Default: the usual backoff.
@@ -23,7 +27,7 @@ class Retry(Exception):
         return "not yet" if self.after is None else f"not yet, try again in {self.after:g} s"
 
 
-class GiveUp(Exception):
+class GiveUp(WebhooksError):
     """Raise in a handler to say "never". Only a replay runs that handler again."""
 
     def __init__(self, reason: str = "") -> None:
@@ -31,33 +35,33 @@ class GiveUp(Exception):
         self.reason = reason
 
 
-class InProgress(Exception):
+class InProgress(WebhooksError):
     """Someone else is working on this event or key right now. Try again shortly."""
 
 
-class Conflict(Exception):
+class Conflict(WebhooksError):
     """From ``hooks.once``: the key was first used with another fingerprint."""
 
 
-class HandlerFailed(Exception):
+class HandlerFailed(WebhooksError):
     """From ``hooks.process``: a handler raised, and that is this exception's cause."""
 
 
-class InvalidSignature(Exception):
-    """Raise in ``Provider.verify`` to name the cause of a refusal. The sender reads it."""
+class InvalidSignature(WebhooksError):
+    """Raise in ``Provider.verify`` to name the cause of a refusal. The provider reads it."""
 
 
-class NotAnEvent(ValueError):
+class NotAnEvent(WebhooksError, ValueError):
     """Raise in ``Provider.parse`` when a signed request holds no event."""
 
 
-class Unavailable(Exception):
-    """Something we depend on is down, so the sender should come back later."""
+class Unavailable(WebhooksError):
+    """Something we depend on is down, so the provider should come back later."""
 
 
-class CallbackFailed(Exception):
+class CallbackFailed(WebhooksError):
     """A source's ``secret``, ``tenant`` or ``accept`` function raised, which is the cause."""
 
 
-class CannotSign(Exception):
+class CannotSign(WebhooksError):
     """The provider's signatures cannot be made with what the user holds."""

@@ -46,9 +46,9 @@ class Runtime:
             with self._opening:
                 if self._inbox is None:
                     database = open_database(self.app, self._db, self.settings)
-                    self._inbox = Inbox(
-                        Dispatcher(database, self.settings, Notifier(self.app), self._event_context)
-                    )
+                    notifier = Notifier(self.app)
+                    dispatcher = Dispatcher(database, self.settings, notifier, self._event_context)
+                    self._inbox = Inbox(database, dispatcher)
         return self._inbox
 
     @property
@@ -57,7 +57,7 @@ class Runtime:
 
     @property
     def database(self) -> Database:
-        return self.inbox.dispatcher.database
+        return self.inbox.database
 
     def path(self, source: str, tenant: str | None = None) -> str:
         """Where a source is served, within the app."""

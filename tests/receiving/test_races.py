@@ -1,11 +1,14 @@
 """Races and kills, under gunicorn with several workers."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import requests
 
+from webhooks.providers import GoCardless
+from webhooks.signals import event_received
 from webhooks.store.connection import Connection
 
 from ..support.servers import at_once, eventually, gunicorn, post
@@ -72,3 +75,16 @@ def test_even_a_failed_lock_gives_no_second_effect(shop, monkeypatch):
 
     assert shop.deliver().status_code == 200
     assert shop.effects() == ["attempt 2"]
+
+
+def test_racing_copies_of_a_batch_announce_each_event_once(shop):
+    # `accept` runs between the look for duplicates and the insert, so both copies find none.
+    both_have_looked, received = threading.Barrier(2, timeout=30), []
+    shop.ledger(
+        "batch", GoCardless(), accept=lambda it: it.id != "a" or both_have_looked.wait() < 2
+    )
+    batch = {"events": [{"id": each, "resource_type": "r", "action": "a"} for each in "abc"]}
+    with event_received.connected_to(lambda app, event: received.append(event.id), shop.app):
+        answers = at_once([lambda: shop.deliver(batch, "batch")] * 2)
+    assert {answer.status_code for answer in answers} <= {200, 409}
+    assert sorted(received) == sorted(shop.effects()) == ["a", "b", "c"]

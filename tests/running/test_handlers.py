@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from flask import g
 
-from webhooks import ConfigurationError
+from webhooks import ConfigurationError, Retry, WebhooksError, errors
 
 from ..support.shop import stripe_event
 
@@ -161,3 +161,17 @@ def test_outside_a_request_each_event_gets_a_fresh_g(lite):
     lite.deliver(id="b")
     lite.cli("replay")
     assert found == [None, None]
+
+
+def test_our_exceptions_have_one_base():
+    ours = [
+        each for each in vars(errors).values() if getattr(each, "__module__", "") == errors.__name__
+    ]
+    assert {Retry, errors.NotAnEvent} < set(ours)
+    assert all(issubclass(each, WebhooksError) for each in ours)
+
+
+def test_a_traceback_begins_in_the_handler(lite):
+    lite.source().on("*", name="broken")(lambda event: 1 / 0)
+    lite.deliver()
+    assert lite.show()["handlers"][0]["traceback"].count('File "') == 1

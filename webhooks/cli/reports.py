@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import click
 
+from ..model.verdicts import Report, Verdict
 from ..operations.json_stream import Broken
-from ..operations.replay import LEFT_OUT, Report
 from . import terminal
 from .terminal import safe, status
 
@@ -22,16 +22,16 @@ def print_reports(
             failed = True
             terminal.note(f"line {report.line}: {report.reason}")
             continue
-        counts[report.result] += 1
+        counts[report.verdict] += 1
         failed |= not report.ok
         record = report.record
-        if report.result == LEFT_OUT:
+        if report.verdict is Verdict.LEFT_OUT:
             continue
         if as_json:
-            extra = {"result": report.result, "handlers": report.handlers, "detail": report.detail}
+            extra = {"result": report.verdict, "handlers": report.handlers, "detail": report.detail}
             terminal.print_json({**terminal.as_json(record), **extra})
-        elif name_skipped or report.result != "skipped":
-            line = status(report.result)
+        elif name_skipped or report.verdict is not Verdict.SKIPPED:
+            line = status(report.verdict)
             line.pad_right(10 - len(line))
             line += safe(f"{record.source} {record.id}  ")
             line += safe(f"{record.state}  {report.detail or ', '.join(report.handlers)}", "dim")

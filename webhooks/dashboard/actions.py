@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..model.records import Record, Selection
 from ..model.text import counted
-from ..operations.replay import Report, replay_one
+from ..model.verdicts import Report
+from ..operations.replay import replay_one
 from ..running.plans import replay_plan
 from ..runtime import Runtime
 from ..store import counts, search
@@ -47,7 +48,7 @@ def notice(arguments: Mapping[str, str]) -> Notice | None:
 
 
 def tally(reports: Iterable[Report]) -> Counter[str]:
-    return Counter(report.result for report in reports)
+    return Counter(report.verdict.value for report in reports)
 
 
 def replay(runtime: Runtime, record: Record) -> Report:

@@ -55,7 +55,10 @@ def _default(app: Flask, apps_own: Sessions | None) -> Any:
             raise ConfigurationError(f"WEBHOOKS_DATABASE_URL is unusable: {error}") from None
     if extension:
         return extension
-    os.makedirs(app.instance_path, exist_ok=True)
+    try:
+        os.makedirs(app.instance_path, exist_ok=True)
+    except OSError as error:
+        raise ConfigurationError(f"The instance folder cannot hold a database: {error}") from None
     path = os.path.join(app.instance_path, "webhooks.db")
     return own_engine(sa.URL.create("sqlite", database=path))
 

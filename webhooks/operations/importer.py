@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import CallbackFailed, NotAnEvent
 from ..model.exact_json import plain
 from ..model.records import Record, Selection, State
+from ..model.verdicts import Report, Verdict
 from ..providers.kit.base import MissingEventHeader
 from ..receiving.arrivals import Arrival, arrivals_in
 from ..receiving.former_ids import under_stored_ids
@@ -18,7 +19,7 @@ from ..running.source import Source
 from ..store import removal, search
 from .export_format import is_export, read_export
 from .json_stream import Broken, Document
-from .replay import LEFT_OUT, Report, replay_one
+from .replay import replay_one
 from .signer import composed
 
 _EVENTS_A_COMMIT = 200
@@ -94,7 +95,7 @@ class Importer:
             if self.selection.matches(as_filed):
                 yield _Candidate(arrival, arrival.first_record(), since)
             else:
-                yield Report(as_filed, LEFT_OUT)
+                yield Report(as_filed, Verdict.LEFT_OUT)
 
     def _providers_own(self, value: Any) -> list[Arrival]:
         source, tenant = self.source, self.selection.tenant
@@ -110,16 +111,16 @@ class Importer:
         # A tenant that comes from a header is lost in a file, and the event would pass for new.
         unowned = tuple(it.parsed.id for it in arrivals if source.tenant and it.tenant is None)
         namesakes = Selection(sources=(source.name,), ids=unowned)
-        for record in search.find(self.inbox.dispatcher.database, namesakes) if unowned else ():
+        for record in search.find(self.inbox.database, namesakes) if unowned else ():
             if record.tenant is not None:
                 raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
-        return list(under_stored_ids(self.inbox.dispatcher.database, arrivals))
+        return list(under_stored_ids(self.inbox.database, arrivals))
 
     def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:
         if not candidates:
             return
         known = self._stored(candidates)
-        with self.inbox.dispatcher.database.connect() as connection:
+        with self.inbox.database.connect() as connection:
             horizons = {} if self.admit_old else removal.horizons_of(connection)
         admitted = []
         for each in candidates:
@@ -127,20 +128,20 @@ class Importer:
             may_have_run = horizon and not (each.since and each.since > horizon)
             if may_have_run and each.record.key not in known:
                 detail = "it is older than IDs that were pruned, so it may have run; use --force"
-                yield Report(each.record, "too old", detail, ok=False)
+                yield Report(each.record, Verdict.TOO_OLD, detail)
             else:
                 admitted.append(each)
         if self.dry_run:
             conflicts = [self._would_conflict(each, known) for each in admitted]
         else:
-            admissions = self.inbox.admit([each.arrival for each in admitted])
-            conflicts = [admission.is_conflict for admission in admissions]
+            receipts = self.inbox.admit([each.arrival for each in admitted])
+            conflicts = [receipt.verdict is Verdict.CONFLICT for receipt in receipts]
             known = self._stored(admitted)
         for each, is_conflict in zip(admitted, conflicts, strict=True):
             record = known.get(each.record.key, each.record)
             if is_conflict:
                 detail = "another event has this ID and different content"
-                yield Report(replace(record, state=State.CONFLICT), "conflict", detail, ok=False)
+                yield Report(replace(record, state=State.CONFLICT), Verdict.CONFLICT, detail)
                 continue
             source, content = each.arrival.source, each.record.content
             dispatcher = self.inbox.dispatcher
@@ -150,13 +151,13 @@ class Importer:
         first = known.get(each.record.key)
         if first is None or first.digest == each.record.digest:
             return False
-        with self.inbox.dispatcher.database.connect() as connection:
+        with self.inbox.database.connect() as connection:
             return not provider_sees_no_difference(connection, each.arrival)
 
     def _stored(self, candidates: list[_Candidate]) -> dict[str, Record]:
         keys = tuple(each.record.key for each in candidates)
         selection = Selection(sources=tuple(self.sources), keys=keys)
-        found = search.find(self.inbox.dispatcher.database, selection) if keys else ()
+        found = search.find(self.inbox.database, selection) if keys else ()
         return {record.key: record for record in found}
 
 

@@ -1,27 +1,11 @@
 """Running stored events again, for the command line and the dashboard alike."""
 
-from dataclasses import dataclass, field
-
 from ..errors import InProgress
 from ..model.records import Content, Record, State
+from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
 from ..running.plans import Plan
 from ..running.source import Source
-
-#: The result for an event in a file that the filters did not choose.
-LEFT_OUT = "left out by the filters"
-
-
-@dataclass(frozen=True)
-class Report:
-    """What became of one event."""
-
-    record: Record
-    #: One word, to count by.
-    result: str
-    detail: str = ""
-    handlers: list[str] = field(default_factory=list)
-    ok: bool = True
 
 
 def replay_one(
@@ -39,7 +23,7 @@ def replay_one(
     if record.pruned and not content:
         return _pruned(record)
     if dry_run:
-        return Report(record, "would run", handlers=names)
+        return Report(record, Verdict.WOULD_RUN, handlers=names)
     try:
         result = dispatcher.process(source, record.key, plan, content)
     except InProgress:
@@ -47,24 +31,24 @@ def replay_one(
     if result is None or result.record.pruned:
         return _pruned(record)
     if result.errors:
-        return Report(result.record, "failed", result.complaint, result.ran, ok=False)
+        return Report(result.record, Verdict.FAILED, result.complaint, result.ran)
     if result.ran:
-        return Report(result.record, "ran", handlers=result.ran)
+        return Report(result.record, Verdict.RAN, handlers=result.ran)
     return _skipped(result.record, plan)
 
 
 def busy(record: Record) -> Report:
-    return Report(record, "busy", "someone else is running it right now", ok=False)
+    return Report(record, Verdict.BUSY, "someone else is running it right now")
 
 
 def _pruned(record: Record) -> Report:
     detail = "its payload has been pruned; replay it from the provider's JSON with --file"
-    return Report(record, "pruned", detail, ok=False)
+    return Report(record, Verdict.PRUNED, detail)
 
 
 def _skipped(record: Record, plan: Plan) -> Report:
     if record.defect and record.state is State.DEAD:
-        return Report(record, "failed", f"not an event: {record.defect}", ok=False)
+        return Report(record, Verdict.FAILED, f"not an event: {record.defect}")
     if record.state is State.DISCARDED:
         detail = "a discarded event runs only by its ID, with --force"
     elif record.state is State.CONFLICT:
@@ -75,4 +59,4 @@ def _skipped(record: Record, plan: Plan) -> Report:
         detail = f"{plan.handler} has succeeded already"
     else:
         detail = "no handler matches" if not record.handlers else "no handler is left to run"
-    return Report(record, "skipped", detail)
+    return Report(record, Verdict.SKIPPED, detail)

@@ -6,10 +6,11 @@ from datetime import timedelta
 from ..errors import InProgress
 from ..model.records import UNFINISHED, Record, State, now
 from ..model.settings import Settings
+from ..model.verdicts import Report, Verdict
 from ..running import transitions
 from ..store import events, removal
 from ..store.database import Database
-from .replay import Report, busy
+from .replay import busy
 
 #: How often a worker prunes.
 INTERVAL = timedelta(hours=1)
@@ -41,13 +42,13 @@ def _discard(database: Database, listed: Record) -> Report:
     with database.connect() as connection, connection.lock(listed.key):
         record = events.load(connection, listed.key)
         if record is None:
-            return Report(listed, "skipped", "it is gone already")
+            return Report(listed, Verdict.SKIPPED, "it is gone already")
         if record.state is State.CONFLICT:
             removal.drop_conflict(connection, record.key)
-            return Report(record, "cleared")
+            return Report(record, Verdict.CLEARED)
         if record.state not in UNFINISHED:
-            return Report(record, "skipped", "it is finished")
+            return Report(record, Verdict.SKIPPED, "it is finished")
         transitions.end(record, State.DISCARDED)
         with events.changing(connection, record):
             events.save(connection, record)
-        return Report(record, "discarded")
+        return Report(record, Verdict.DISCARDED)

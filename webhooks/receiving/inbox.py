@@ -1,164 +1,138 @@
 """Taking in verified events: store them, tell duplicates from conflicts, run what is new."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from enum import IntEnum
 from typing import NamedTuple
 
 from ..errors import InProgress, Unavailable
 from ..model.logs import fields, log
-from ..model.records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, Record, State, now
+from ..model.records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, State, now
+from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
+from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
 from ..running.transitions import Result
 from ..store import events
 from ..store.connection import Connection
+from ..store.database import Database
+from ..store.holding import HeldConnection
 from .arrivals import Arrival
 from .former_ids import under_stored_ids
 
 _VANISHED = "the event was pruned while it was being delivered"
 
 
-class Verdict(IntEnum):
-    """What to tell the sender. A batch gets the highest of its events' verdicts."""
-
-    DUPLICATE = 0
-    ACCEPTED = 1
-    CONFLICT = 2
-    BUSY = 3
-    NOT_YET = 4
-    NOT_QUEUED = 5
-    FAILED = 6
-
-
 class Receipt(NamedTuple):
+    """A verdict on a delivered event. It has no record, because a duplicate reads none."""
+
     verdict: Verdict
     #: ``None`` for a conflict, and while someone else has the event.
     state: State | None = None
     retry_after: float | None = None
 
 
-class Admission(NamedTuple):
-    """How one event of a batch stands once the batch is stored."""
-
-    state: State
-    is_new: bool
-    is_conflict: bool
-
-
 @dataclass(frozen=True)
 class Inbox:
+    """A single event is a batch of one. Each is first admitted, and then settled."""
+
+    database: Database
     dispatcher: Dispatcher
 
     def receive(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         """A receipt for each. What it calls accepted or duplicate has been durably committed."""
         if not arrivals:
             return []
-        arrivals = under_stored_ids(self.dispatcher.database, arrivals)
-        if len(arrivals) == 1:
-            receipts = [self._receive_one(arrivals[0])]
-        else:
-            receipts = self._receive_batch(arrivals)
+        arrivals = under_stored_ids(self.database, arrivals)
+        with HeldConnection(self.database) as held:
+            admitted = self._admit(held, arrivals, may_run=len(arrivals) == 1)
+            receipts = list(self._settle(held, arrivals, admitted))
         for arrival, receipt in zip(arrivals, receipts, strict=True):
             if receipt.verdict is Verdict.DUPLICATE:
-                self.dispatcher.notifier.duplicate(
-                    arrival.source, arrival.parsed.id, arrival.record
-                )
+                self._notifier.duplicate(arrival.source, arrival.parsed.id, arrival.record)
         return _enqueue(arrivals, receipts)
 
-    def admit(self, arrivals: Sequence[Arrival]) -> list[Admission]:
+    def admit(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         """Store what is new in one commit, and keep conflicts. Runs no handler."""
-        database, settings = self.dispatcher.database, self.dispatcher.settings
-        with database.connect() as connection:
-            seen = events.glances(connection, [arrival.key for arrival in arrivals])
-        new: dict[str, Record] = {}
-        head_start = now() + settings.wait_after(1)
+        with HeldConnection(self.database) as held:
+            return self._admit(held, arrivals, may_run=False)
+
+    @property
+    def _notifier(self) -> Notifier:
+        return self.dispatcher.notifier
+
+    def _admit(
+        self, held: HeldConnection, arrivals: Sequence[Arrival], *, may_run: bool
+    ) -> list[Receipt]:
+        seen = events.glances(held.get(), [arrival.key for arrival in arrivals])
+        new: dict[str, Arrival] = {}
         for arrival in arrivals:
-            if arrival.key not in seen and arrival.key not in new:
-                record = new[arrival.key] = arrival.first_record()
-                if record.due_at and not arrival.source.defer:
-                    # The caller is about to run it. A worker steps in only if it does not.
-                    record.due_at = head_start + timedelta(microseconds=len(new))
-        admissions = []
-        with database.connect() as connection:
-            if new:
-                events.add_all(connection, list(new.values()))
-                seen |= events.glances(connection, list(new))
-            for arrival in arrivals:
-                found = _stored(seen.get(arrival.key))
-                is_conflict = self._keep_if_conflict(connection, arrival, found)
-                ours = None if is_conflict else new.pop(arrival.key, None)
-                if ours:
-                    self.dispatcher.notifier.stored(connection, arrival.source, ours)
-                admissions.append(Admission(found.state, ours is not None, is_conflict))
-        return admissions
-
-    def _receive_one(self, arrival: Arrival) -> Receipt:
-        database = self.dispatcher.database
-        with database.connect() as connection:
-            if seen := events.glance(connection, arrival.key):
-                return self._receive_again(connection, arrival, seen)
-            if not arrival.source.accept:
-                return self._first_sight(connection, arrival, arrival.first_record())
-        # `accept` may query the database, so it runs while we hold no connection.
-        record = arrival.first_record()
-        with database.connect() as connection:
-            return self._first_sight(connection, arrival, record)
-
-    def _first_sight(self, connection: Connection, arrival: Arrival, record: Record) -> Receipt:
-        if record.state is State.PENDING and not arrival.source.defer:
-            try:
-                if result := self.dispatcher.first_attempt(connection, arrival.source, record):
-                    return _receipt(result)
-            except InProgress:
-                return self._busy(connection, arrival)
-        elif events.add(connection, record):
-            self.dispatcher.notifier.stored(connection, arrival.source, record)
-            return Receipt(Verdict.ACCEPTED, record.state)
-        # Another delivery stored it first.
-        return self._receive_again(
-            connection, arrival, _stored(events.glance(connection, arrival.key))
-        )
-
-    def _receive_again(self, connection: Connection, arrival: Arrival, seen: Glance) -> Receipt:
-        if self._keep_if_conflict(connection, arrival, seen):
-            return Receipt(Verdict.CONFLICT)
-        return _without_running(arrival, seen.state) or self._resume(
-            connection, arrival, seen.state
-        )
-
-    def _receive_batch(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
-        receipts: list[Receipt] = []
-        first_receipts: dict[str, Receipt] = {}
-        for arrival, admission in zip(arrivals, self.admit(arrivals), strict=True):
-            if admission.is_conflict:
-                receipts.append(Receipt(Verdict.CONFLICT))
-            elif arrival.key in first_receipts:
-                first = first_receipts[arrival.key]
-                receipts.append(first._replace(verdict=Verdict.DUPLICATE))
-            else:
-                receipts.append(self._settle(arrival, admission))
-                first_receipts[arrival.key] = receipts[-1]
+            if arrival.key not in seen and new.setdefault(arrival.key, arrival) is arrival:
+                if arrival.source.accept:
+                    held.release()  # it may query the database
+                arrival.first_record()
+        stored = self._store(held.get(), list(new.values()), may_run) if new else {}
+        if beaten_to_it := [key for key in new if key not in stored]:
+            seen |= events.glances(held.get(), beaten_to_it)
+        receipts = []
+        for arrival in arrivals:
+            if receipt := stored.pop(arrival.key, None):
+                seen[arrival.key] = Glance(receipt.state or State.PENDING, arrival.digest)
+            elif arrival.key not in seen:
+                raise Unavailable(_VANISHED)
+            elif self._keep_if_conflict(held.get(), arrival, seen[arrival.key]):
+                receipt = Receipt(Verdict.CONFLICT)
+            receipts.append(receipt or Receipt(Verdict.DUPLICATE, seen[arrival.key].state))
         return receipts
 
-    def _settle(self, arrival: Arrival, admission: Admission) -> Receipt:
-        """One event of a stored batch."""
-        state = admission.state
-        if admission.is_new and (state is not State.PENDING or arrival.source.defer):
-            return Receipt(Verdict.ACCEPTED, state)
-        if receipt := _without_running(arrival, state):
-            return receipt
-        with self.dispatcher.database.connect() as connection:
-            return self._resume(connection, arrival, state)
+    def _store(
+        self, connection: Connection, new: list[Arrival], may_run: bool
+    ) -> dict[str, Receipt]:
+        """Receipts by key. They leave out the events that another delivery has stored first."""
+        inline = [it for it in new if it.first_record().due_at and not it.source.defer]
+        if may_run and inline:
+            # An event that came alone saves a commit, because its insert counts its attempt.
+            (only,) = inline
+            try:
+                result = self.dispatcher.first_attempt(connection, only.source, only.first_record())
+            except InProgress:
+                return {only.key: self._busy(connection, only)}
+            return {only.key: _receipt(result)} if result else {}
+        # The caller is about to run these. A worker steps in only if it does not.
+        head_start = now() + self.dispatcher.settings.wait_after(1)
+        for position, arrival in enumerate(inline):
+            arrival.first_record().due_at = head_start + timedelta(microseconds=position)
+        added = events.add_all(connection, [arrival.first_record() for arrival in new])
+        receipts = {}
+        for arrival in new:
+            if arrival.key in added:
+                self._notifier.stored(connection, arrival.source, record := arrival.first_record())
+                receipts[arrival.key] = Receipt(Verdict.ACCEPTED, record.state)
+        return receipts
+
+    def _settle(
+        self, held: HeldConnection, arrivals: Sequence[Arrival], admitted: list[Receipt]
+    ) -> Iterator[Receipt]:
+        """Run the handlers that are left, once for each event however often the batch holds it."""
+        settled: dict[str, Receipt] = {}
+        for arrival, receipt in zip(arrivals, admitted, strict=True):
+            if receipt.verdict is Verdict.CONFLICT:
+                yield receipt
+            elif arrival.key in settled:
+                yield settled[arrival.key]._replace(verdict=Verdict.DUPLICATE)
+            else:
+                if receipt.state and _needs_running(arrival, receipt):
+                    held.end_event()
+                    receipt = self._resume(held.get(), arrival, receipt.state)
+                yield settled.setdefault(arrival.key, receipt)
 
     def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
         if seen.digest == arrival.digest or provider_sees_no_difference(connection, arrival):
             return False
         record = arrival.conflict_record()
         events.add(connection, record)
-        self.dispatcher.notifier.conflict(connection, arrival.source, record)
+        self._notifier.conflict(connection, arrival.source, record)
         return True
 
     def _resume(self, connection: Connection, arrival: Arrival, state: State) -> Receipt:
@@ -179,19 +153,24 @@ class Inbox:
         return _receipt(result)
 
     def _busy(self, connection: Connection, arrival: Arrival) -> Receipt:
-        seen = events.glance(connection, arrival.key)
+        seen = events.glances(connection, [arrival.key]).get(arrival.key)
         if seen and self._keep_if_conflict(connection, arrival, seen):
             return Receipt(Verdict.CONFLICT)
-        return (seen and _without_running(arrival, seen.state)) or Receipt(Verdict.BUSY)
+        duplicate = seen and Receipt(Verdict.DUPLICATE, seen.state)
+        if duplicate and not _needs_running(arrival, duplicate):
+            return duplicate
+        return Receipt(Verdict.BUSY)
 
 
-def _without_running(arrival: Arrival, state: State) -> Receipt | None:
-    """The receipt for a known event, if its state alone settles it."""
-    if state is State.IGNORED and arrival.source.matching(arrival.parsed.type):
-        return None
-    if state in FINISHED or arrival.defect or (state in WAITING and arrival.source.defer):
-        return Receipt(Verdict.DUPLICATE, state)
-    return None
+def _needs_running(arrival: Arrival, admitted: Receipt) -> bool:
+    state, source = admitted.state, arrival.source
+    if admitted.verdict is Verdict.ACCEPTED:
+        return state is State.PENDING and not source.defer
+    if admitted.verdict is not Verdict.DUPLICATE:
+        return False
+    if state is State.IGNORED:
+        return bool(source.matching(arrival.parsed.type))
+    return not (state in FINISHED or arrival.defect or (state in WAITING and source.defer))
 
 
 def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Receipt]:
@@ -220,12 +199,6 @@ def provider_sees_no_difference(connection: Connection, arrival: Arrival) -> boo
     return provider.has_equivalent_content(
         json.loads(first.content.payload), arrival.parsed.payload
     )
-
-
-def _stored(seen: Glance | None) -> Glance:
-    if seen is None:
-        raise Unavailable(_VANISHED)
-    return seen
 
 
 def _receipt(result: Result) -> Receipt:

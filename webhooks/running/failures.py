@@ -4,7 +4,7 @@ import re
 import traceback
 from types import TracebackType
 
-from ..errors import GiveUp, InProgress, Retry
+from ..errors import GiveUp, InProgress, Retry, WebhooksError
 from ..model.records import Failure, Outcome, now
 from ..model.text import shorten
 
@@ -13,11 +13,11 @@ _VARIABLE = re.compile(r"[\w.@:-]*[\d@][\w.@:-]*")
 _OURS = f"{__name__.partition('.')[0]}."
 
 
-class MissingHandler(LookupError):
+class MissingHandler(WebhooksError, LookupError):
     """The event needs a handler that this process does not have."""
 
 
-class ProcessDied(Exception):
+class ProcessDied(WebhooksError):
     """An attempt began and never ended."""
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from ..errors import InProgress
+from ..errors import InProgress, Unavailable
 from . import prepared
 from .dialects import OWN, Dialect, Scope, driver
 from .prepared import Executed
@@ -56,9 +56,6 @@ class Connection:
             lambda: self.dialect.insert_and_commit(self.core, table, row, durable=durable)
         )
 
-    def add_all_new(self, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-        self.core.execute(self.dialect.insert_new(table), rows)
-
     def wake(self) -> None:
         """Replace a stale connection now, because what follows cannot be repeated."""
         if not self._has_answered:
@@ -86,6 +83,9 @@ class Connection:
                     self.core.rollback()
                 elif not self._has_answered and self.dialect.is_gone(error):
                     self._reconnect()
+                elif isinstance(error, OSError):  # pg8000 lets its socket's errors through
+                    self.core.invalidate()
+                    raise Unavailable(str(error)) from error
                 else:
                     raise
         else:

@@ -16,8 +16,8 @@ from .private import connections_of, take_from
 from .sessions import Sessions
 from .transaction import Transaction, current_transaction
 
-#: What a database that is down, locked or out of connections raises. OSError is the lock file's.
-DATABASE_ERRORS = (sa.exc.SQLAlchemyError, Unavailable, OSError)
+#: What a database that is down, locked or out of connections raises.
+DATABASE_ERRORS = (sa.exc.SQLAlchemyError, Unavailable)
 
 
 class Database:

@@ -42,12 +42,10 @@ class Superseded(InProgress):
     """Someone else holds the event, or has changed it since it was read."""
 
 
-def glance(connection: Connection, key: str) -> Glance | None:
-    found = connection.run_prepared(_GLANCE, {"key": key}).rows
-    return Glance(State(found[0][0]), found[0][1]) if found else None
-
-
 def glances(connection: Connection, keys: Sequence[str]) -> dict[str, Glance]:
+    if len(keys) == 1:
+        found = connection.run_prepared(_GLANCE, {"key": keys[0]}).rows
+        return {keys[0]: Glance(State(found[0][0]), found[0][1])} if found else {}
     return {
         key: Glance(State(state), digest)
         for start in range(0, len(keys), _KEYS_A_STATEMENT)
@@ -80,7 +78,7 @@ def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Recor
 
 def add(connection: Connection, record: Record, *, durable: bool = True) -> bool:
     """Store and commit one event, unless its key is taken."""
-    packed = rows.pack(record.content) if record.content else []
+    packed = rows.pack(record.content)
     if len(packed) == 1:
         row = rows.to_row(record, packed[0])
         return connection.add_and_commit(events, row, durable=durable)
@@ -88,24 +86,33 @@ def add(connection: Connection, record: Record, *, durable: bool = True) -> bool
         return _add(connection, record, packed)
 
 
-def add_all(connection: Connection, records: Sequence[Record]) -> None:
-    """Store, in one commit, those of ``records`` whose keys are free."""
+def add_all(connection: Connection, records: Sequence[Record]) -> set[str]:
+    """Store, in one commit, those of ``records`` whose keys are free. Returns those keys."""
+    if len(records) == 1:
+        return {record.key for record in records if add(connection, record)}
+    # In one order everywhere, or overlapping batches would deadlock.
+    in_order = sorted(records, key=lambda each: each.key)
+    try:
+        with connection.transaction():
+            return _add_in_bulk(connection, in_order)
+    except sa.exc.IntegrityError:
+        # Someone has just stored some of them. Only one insert each can tell which.
+        with connection.transaction():
+            return {it.key for it in in_order if _add(connection, it, rows.pack(it.content))}
+
+
+def _add_in_bulk(connection: Connection, records: Sequence[Record]) -> set[str]:
     waiting: list[dict[str, Any]] = []
     size = 0
-    with connection.transaction():
-        # In one order everywhere, or overlapping batches would deadlock.
-        for record in sorted(records, key=lambda each: each.key):
-            packed = rows.pack(record.content) if record.content else []
-            if waiting and (len(packed) > 1 or size > _BYTES_A_STATEMENT):
-                connection.add_all_new(events, waiting)
-                waiting, size = [], 0
-            if len(packed) > 1:
-                _add(connection, record, packed)
-            else:
-                waiting.append(rows.to_row(record, packed[0] if packed else None))
-                size += sum(map(len, packed))
-        if waiting:
-            connection.add_all_new(events, waiting)
+    for record in records:
+        packed = rows.pack(record.content)
+        waiting.append(rows.to_row(record, packed[0] if packed else None))
+        size += sum(map(len, packed))
+        if len(packed) > 1 or size > _BYTES_A_STATEMENT or record is records[-1]:
+            connection.write(sa.insert(events), waiting)
+            _add_later_pieces(connection, record.key, packed)
+            waiting, size = [], 0
+    return {record.key for record in records}
 
 
 def _add(connection: Connection, record: Record, packed: list[bytes]) -> bool:

@@ -27,8 +27,10 @@ _PIECES = (
 )
 
 
-def pack(content: Content) -> list[bytes]:
+def pack(content: Content | None) -> list[bytes]:
     """The stored form: zlib over the headers' JSON, a newline and the payload's JSON, in pieces."""
+    if content is None:
+        return []
     packed = zlib.compress(f"{json.dumps(content.headers)}\n{content.payload}".encode(), 1)
     return [packed[start : start + PIECE_BYTES] for start in range(0, len(packed), PIECE_BYTES)]
 

@@ -8,10 +8,21 @@ from http import HTTPStatus
 from flask import Response
 
 from ..model.records import WAITING
+from ..model.verdicts import Verdict
 from ..providers.kit.base import Answer
-from ..receiving.inbox import Receipt, Verdict
+from ..receiving.inbox import Receipt
 
 REPLAYED = {"Idempotent-Replayed": "true"}
+# A batch gets the first of these that any of its events has.
+_BY_WEIGHT = (
+    Verdict.FAILED,
+    Verdict.NOT_QUEUED,
+    Verdict.NOT_YET,
+    Verdict.BUSY,
+    Verdict.CONFLICT,
+    Verdict.ACCEPTED,
+    Verdict.DUPLICATE,
+)
 
 
 def problem(status: int, detail: str, *, retry_after: float | None = None) -> Answer:
@@ -30,7 +41,7 @@ def unavailable(detail: str) -> Answer:
 
 
 def verdict_of(receipts: Sequence[Receipt]) -> Verdict:
-    return max((receipt.verdict for receipt in receipts), default=Verdict.ACCEPTED)
+    return min((it.verdict for it in receipts), key=_BY_WEIGHT.index, default=Verdict.ACCEPTED)
 
 
 def answer_for(ids: list[str], receipts: Sequence[Receipt], *, reject_conflicts: bool) -> Answer:

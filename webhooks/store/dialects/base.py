@@ -9,7 +9,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...model.events import digest
-from .. import prepared
 from ..private import raise_wrapped
 
 SCHEMA_LOCK = digest("schema")
@@ -153,13 +152,9 @@ class Dialect(ABC):
     def unlock(self, connection: sa.Connection, key: str) -> None:
         return None
 
-    @staticmethod
     @abstractmethod
-    def insert_new(table: sa.Table) -> sa.Insert:
-        """An INSERT that passes over rows whose key is taken, and hides no other error."""
-
     def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
-        return prepared.run(connection, self.insert_new(table), row).rowcount == 1
+        """Insert ``row`` unless its key is taken, and say whether it was new."""
 
     def insert_and_commit(
         self, connection: sa.Connection, table: sa.Table, row: Any, *, durable: bool

@@ -48,14 +48,14 @@ class FileLocks:
             if offset in self._held:
                 return False
             if self._path:
-                if self._descriptor is None:
-                    self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
                 try:
+                    if self._descriptor is None:
+                        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
                     _set(self._descriptor, offset, True)
                 except OSError as error:
-                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                    if self._descriptor is not None and error.errno in (errno.EACCES, errno.EAGAIN):
                         return False
-                    raise
+                    raise Unavailable(f"the lock file cannot be used: {error}") from error
             self._held.add(offset)
             return True
 

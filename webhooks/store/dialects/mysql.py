@@ -3,11 +3,9 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql
 
 from ...errors import Unavailable
 from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobserved
@@ -107,15 +105,8 @@ class MySQL(Dialect):
         named = f"{self.engine.dialect.default_schema_name or ''}{key}".encode()
         return f"webhooks:{hashlib.sha1(named, usedforsecurity=False).hexdigest()}"
 
-    @staticmethod
-    @cache
-    def insert_new(table: sa.Table) -> sa.Insert:
-        # INSERT IGNORE would also truncate values in silence.
-        column = table.c[1]
-        return mysql.insert(table).on_duplicate_key_update({column.name: column})
-
     def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
-        # The row count of ON DUPLICATE KEY UPDATE is 1 either way.
+        # ON DUPLICATE KEY UPDATE counts a row either way, and INSERT IGNORE hides other errors.
         try:
             connection.execute(sa.insert(table), row)
         except sa.exc.IntegrityError as error:

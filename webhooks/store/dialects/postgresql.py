@@ -102,6 +102,9 @@ class PostgreSQL(Dialect):
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
         return bool(connection.scalar(self._TRY_LOCK, {"number": int(key[-15:], 16)}))
 
+    def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
+        return prepared.run(connection, self.insert_new(table), row).rowcount == 1
+
     @staticmethod
     @cache
     def insert_new(table: sa.Table) -> sa.Insert:

@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
+from .. import prepared
 from .base import OWN, Dialect, Standing, driver
 from .file_locks import FileLocks, locks_beside
 
@@ -137,6 +138,9 @@ class SQLite(Dialect):
     def unlock(self, connection: sa.Connection, key: str) -> None:
         if self._locks:
             self._locks.release(key)
+
+    def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
+        return prepared.run(connection, self.insert_new(table), row).rowcount == 1
 
     @staticmethod
     @cache
