@@ -1,6 +1,7 @@
 """What all commands share: an app context, their instance's runtime, and plain errors."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,13 @@ def bind(command: click.Command, runtime: Callable[[], Runtime]) -> click.Comman
 
     def run(**options: Any) -> None:
         try:
-            callback(runtime(), **options)
+            try:
+                callback(runtime(), **options)
+            except click.exceptions.Exit:
+                sys.stdout.flush()
+                raise
+            # If the flush were left until Python exits, a closed pipe would print an error.
+            sys.stdout.flush()
         except ConfigurationError as error:
             raise click.ClickException(str(error)) from error
         except CallbackFailed as error:

@@ -61,7 +61,7 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
             sources=sources_named(runtime, given["source"]),
             ids=given["ids"],
             tenant=given["tenant"],
-            types=given["type"],
+            types=tuple(dict.fromkeys(given["type"])),
             states=tuple(map(State, dict.fromkeys(given["state"]))),
             since=given["since"],
             until=given["until"],

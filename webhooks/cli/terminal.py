@@ -1,5 +1,6 @@
 """Printing. Senders' text goes out only through ``safe`` or as JSON, so it stays text."""
 
+import errno
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -26,8 +27,14 @@ _COLOURS = {
 _ROWS_A_TABLE = 500
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # By default rich raises SystemExit, which would look as if a handler had called exit().
+        raise BrokenPipeError(errno.EPIPE, "The reader has closed the pipe")
+
+
 def console(*, stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
+    made = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
     if not made.is_terminal:
         made.width = 100_000  # a pipe gets whole values
     return made
