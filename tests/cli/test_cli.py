@@ -119,3 +119,17 @@ def test_a_handler_that_exits_is_not_taken_for_success(lite):
     for call in (["work", "--burst"], ["replay", "evt_1"]):
         result = lite.cli(*call)
         assert (result.exit_code, "ended the process" in result.stderr) == (1, True)
+
+
+def test_a_type_that_is_given_twice_counts_once(stocked):
+    types = ["--type", "invoice.void", "--type", "invoice.void", "--type", "INVOICE*"]
+    assert [each["id"] for each in stocked.json("list", *types)] == ["odd", "bad"]
+
+
+def test_help_lists_every_command_and_the_apps_own(lite):
+    lite.hooks.cli.command("mine", help="The app's own.")(lambda: None)
+    lines = lite.cli("--help").stdout.partition("Commands:\n")[2].splitlines()
+    listed = dict(line.split(maxsplit=1) for line in lines)
+    expected = "check discard export list migrate mine prune replay send show status work"
+    assert set(expected.split()) <= listed.keys()
+    assert listed["list"] == "List events, newest first."

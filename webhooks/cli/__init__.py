@@ -1,29 +1,43 @@
 """The ``flask webhooks`` commands."""
 
+from collections import UserDict
 from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
 
 import click
 
 from ..runtime import Runtime
-from . import browse, monitor, replay, send, upkeep, work
 from .command import bind
 
-_COMMANDS = [
-    browse.list_events,
-    browse.show,
-    replay.replay,
-    replay.export,
-    send.send,
-    work.work,
-    upkeep.prune,
-    upkeep.discard,
-    monitor.status,
-    monitor.check,
-    upkeep.migrate,
-]
+_COMMANDS = {
+    "list": "browse:list_events",
+    "show": "browse:show",
+    "replay": "replay:replay",
+    "export": "replay:export",
+    "send": "send:send",
+    "work": "work:work",
+    "prune": "upkeep:prune",
+    "discard": "upkeep:discard",
+    "status": "monitor:status",
+    "check": "monitor:check",
+    "migrate": "upkeep:migrate",
+}
+
+
+class _LazyCommands(UserDict[str, Any]):
+    """Imports a command when it is looked up, so a web process never loads rich or requests."""
+
+    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+        super().__init__(_COMMANDS)
+        self._runtime = runtime
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(location := self.data[name], str):
+            self.data[name] = bind(resolve_name(f"{__name__}.{location}"), self._runtime)
+        return self.data[name]
 
 
 def add_commands(group: click.Group, runtime: Callable[[], Runtime]) -> None:
     group.help = "Inspect, replay and look after received webhooks."
-    for command in _COMMANDS:
-        group.add_command(bind(command, runtime))
+    group.commands = _LazyCommands(runtime)
