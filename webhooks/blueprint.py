@@ -50,6 +50,7 @@ class Webhooks(Blueprint):
         self._sources: dict[str, Source] = {}
         self._sources_by_route: dict[str, str] = {}
         self._apps: WeakSet[Flask] = WeakSet()
+        self._is_registered = False
         self.record(self._set_up)
         self.url_value_preprocessor(self._read_body)
         add_commands(self.cli, self._runtime)
@@ -86,7 +87,7 @@ class Webhooks(Blueprint):
             ``flask webhooks work``. A function does the same, and is called with ``event.key``
             after the commit, to queue a task that calls :meth:`process`.
         """
-        if self._got_registered_once:
+        if self._is_registered:
             raise ConfigurationError(
                 f"Source {name!r} comes too late to get a route. Add every source before "
                 "app.register_blueprint(); handlers may follow."
@@ -222,6 +223,7 @@ class Webhooks(Blueprint):
 
     def _set_up(self, state: BlueprintSetupState) -> None:
         app = cast(Flask, state.app)
+        self._is_registered = True
         self._apps.add(app)
         registered = runtimes(app)
         if self not in registered:

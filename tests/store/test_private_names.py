@@ -1,7 +1,10 @@
-"""Each private name of SQLAlchemy and pg8000 that we use still does what we need."""
+"""Each private name of SQLAlchemy, Alembic and pg8000 that we use still does what we need."""
 
 import pytest
 import sqlalchemy as sa
+from alembic.autogenerate.api import AutogenContext
+from alembic.migration import MigrationContext
+from alembic.operations.ops import UpgradeOps
 from sqlalchemy.orm import Session
 
 from webhooks.store import private
@@ -54,3 +57,18 @@ def test_pg8000_tells_whether_a_transaction_is_open(shop):
         assert private.pg8000_status(raw) == b"I"
         connection.execute(sa.select(1))
         assert private.pg8000_status(raw) == b"T"
+
+
+def test_autogenerate_obeys_an_added_filter_and_the_apps_own(engine):
+    def hiding(hidden):
+        return lambda object, name, *rest: name != hidden
+
+    metadata, proposed = sa.MetaData(), UpgradeOps([])
+    for name in ("ours", "theirs", "kept"):
+        sa.Table(name, metadata, sa.Column("id", sa.Integer))
+    with engine.connect() as connection:
+        options = {"include_object": hiding("theirs")}
+        context = AutogenContext(MigrationContext.configure(connection, opts=options), metadata)
+        private.add_object_filter(context, hiding("ours"))
+        context.comparators.dispatch("autogenerate")(context, proposed)
+    assert [each.table_name for each in proposed.ops] == ["kept"]

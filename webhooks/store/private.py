@@ -1,9 +1,9 @@
-"""Every use of a name that SQLAlchemy or a driver does not promise to keep.
+"""Every use of a name that SQLAlchemy, Alembic or a driver does not promise to keep.
 
 A test tries each one, so an upgrade that changes it fails there and not in production.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
@@ -47,3 +47,9 @@ def pg8000_status(driver: Any) -> bytes:
     """The server's last word on the transaction: I for idle, T for open, E for aborted."""
     # It is None before the first statement. A driver that cannot tell is taken to be in one.
     return getattr(driver, "_transaction_status", b"T") or b"I"
+
+
+def add_object_filter(autogen_context: Any, include: Callable[..., bool]) -> None:
+    """Alembic takes ``include_object`` only from the app's ``env.py``, which we cannot edit."""
+    apps_filter = autogen_context.run_object_filters
+    autogen_context.run_object_filters = lambda *each: include(*each) and apps_filter(*each)

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -24,6 +23,7 @@ from ..store.database import DATABASE_ERRORS, Database
 from ..store.dialects import describe
 from ..store.transaction import Transaction
 from .answers import REPLAYED, problem, response, unavailable
+from .private import api_of
 
 HEADER = "Idempotency-Key"
 MAX_KEY_LENGTH = 255
@@ -126,15 +126,8 @@ class _Call:
 
 def _as_its_api_renders(view: Callable[[], Any]) -> Callable[[], Any]:
     """Flask-RESTX and Flask-RESTful turn what a resource returns, even ``None``, into JSON."""
-    # An app's only reference to each of its Api objects is in this chain of error handlers.
-    handler: object = current_app.handle_user_exception
-    while isinstance(handler, partial) and handler.args:
-        api: Any = getattr(handler.func, "__self__", None)
-        if hasattr(api, "owns_endpoint") and api.owns_endpoint(request.endpoint):
-            view = api.output(view)
-            break
-        handler = handler.args[0]
-    return view
+    api = api_of(current_app, request.endpoint)
+    return api.output(view) if api else view
 
 
 def _refuse_several_keys() -> None:
