@@ -10,9 +10,10 @@ from flask import Flask, appcontext_pushed
 from ..errors import ConfigurationError
 from ..model.credentials import handles_secrets
 from ..model.settings import Settings
-from ..store import listeners
+from ..store import clashes, listeners
 from ..store.database import Database
 from ..store.dialects import own_engine
+from ..store.schema import schema_of
 from ..store.sessions import Sessions, sessions_of
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
@@ -24,9 +25,18 @@ def open_database(app: Flask, db: object, settings: Settings) -> Database:
     with suppress(ConfigurationError):  # it has no extension, or one that we could not use
         apps_own = sessions_of(app.extensions.get("sqlalchemy"))
     sessions = sessions_of(_default(app, apps_own) if db is None else db)
+    for extension in (db, app.extensions.get("sqlalchemy")):
+        _refuse_clashing_models(extension, sessions)
     is_apps_own = apps_own and sessions.get_usual and apps_own.factory is sessions.factory
     bystander = None if is_apps_own else apps_own
     return Database(sessions, auto_migrate=settings.auto_migrate, bystander=bystander)
+
+
+def _refuse_clashing_models(extension: Any, sessions: Sessions) -> None:
+    """Of the kinds of ``db``, only Flask-SQLAlchemy knows the app's models."""
+    for bind_key, metadata in getattr(extension, "metadatas", {}).items():
+        if extension.engines.get(bind_key) is sessions.engine:
+            clashes.refuse_declared(metadata, schema_of(sessions.engine))
 
 
 def listen_early(app: Flask, db: object) -> None:

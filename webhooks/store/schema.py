@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from . import tables
+from . import clashes, private, tables
 
 #: Revisions are numbered, so that a process can tell a newer one that it has never seen.
 HEAD = "0001"
@@ -24,9 +24,13 @@ def schema_of(bind: sa.Engine | sa.Connection) -> str | None:
 
 
 def revision(connection: sa.Connection) -> str | None:
+    """The revision of our tables, if any. Raises if a table of the app's has one of their names."""
+    clashes.refuse_stored(connection, schema_of(connection))
     if not sa.inspect(connection).has_table(tables.version.name, schema_of(connection)):
         return None
     found: str | None = connection.scalar(sa.select(tables.version.c.version_num))
+    if found and not found.isdigit():  # the app's own Alembic keeps its revision there
+        raise clashes.clash(tables.version.name)
     return found
 
 
@@ -37,39 +41,48 @@ def is_current(found: str | None) -> bool:
 def upgrade(connection: sa.Connection) -> None:
     """The caller holds the schema lock, and commits."""
     if not is_current(revision(connection)):
-        _run_revisions({}, connection=connection, version_table_schema=schema_of(connection))
+        schema = schema_of(connection)
+        _run_revisions(HEAD, sql=False, connection=connection, version_table_schema=schema)
 
 
 def upgrade_script(url: sa.URL, start: str | None) -> str:
     """The SQL that takes a database from revision ``start`` to this release's."""
     script = io.StringIO()
     if not is_current(start):
-        _run_revisions({"as_sql": True, "starting_rev": start}, url=url, output_buffer=script)
+        _run_revisions(
+            f"{start}:{HEAD}" if start else HEAD, sql=True, url=url, output_buffer=script
+        )
     return script.getvalue()
 
 
-def _run_revisions(mode: dict[str, Any], **target: Any) -> None:
+def _run_revisions(span: str, *, sql: bool, **options: Any) -> None:
     # Imported late: Alembic is slow to load, and most processes find the tables up to date.
+    from alembic import command
     from alembic.config import Config
-    from alembic.runtime.environment import EnvironmentContext
-    from alembic.script import ScriptDirectory
 
-    scripts = ScriptDirectory(Path(__file__).with_name("migrations"))
-
-    def steps(current: Any, context: Any) -> Any:
-        return scripts._upgrade_revs(HEAD, current)
-
-    with _alembic_in_use, EnvironmentContext(Config(), scripts, fn=steps, **mode) as environment:
-        environment.configure(version_table=tables.version.name, **target)
-        environment.run_migrations()
+    config = Config(attributes={"version_table": tables.version.name, **options})
+    folder = str(Path(__file__).with_name("migrations"))
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    with _alembic_in_use:
+        command.upgrade(config, span, sql=sql)
 
 
 def include_object(
     object: Any, name: str | None, type_: str, reflected: bool, compare_to: Any
 ) -> bool:
-    """For Alembic's ``include_object`` option: leaves this package's tables alone."""
+    """For Alembic's ``include_object`` option: leaves this package's tables alone.
+
+    A table of the app's own with one of their names is not hidden.
+
+    :raises ConfigurationError: Alembic is about to alter a table of ours to match the app's model.
+    """
     table = object if type_ == "table" else getattr(object, "table", None)
-    return getattr(table, "name", name) not in tables.metadata.tables
+    if not isinstance(table, sa.Table):
+        return getattr(table, "name", name) not in tables.metadata.tables
+    is_ours = clashes.is_ours(table)
+    if isinstance(compare_to, sa.Table) and clashes.is_ours(compare_to) != is_ours:
+        raise clashes.clash(table.name)
+    return not is_ours
 
 
 @cache
@@ -80,6 +93,5 @@ def hide_from_autogenerate() -> None:
 
     @comparators.dispatch_for("autogenerate", priority=DispatchPriority.FIRST)
     def add_filter(context: Any, operations: Any) -> PriorityDispatchResult:
-        hosts_filter = context.run_object_filters
-        context.run_object_filters = lambda *each: include_object(*each) and hosts_filter(*each)
+        private.add_object_filter(context, include_object)
         return PriorityDispatchResult.CONTINUE
