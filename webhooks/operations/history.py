@@ -50,7 +50,7 @@ def difference(first: Record, conflict: Record) -> list[str]:
         [f"type: {each.type!r}", *pretty_payload(each, sort_keys=True).split("\n")]
         for each in (first, conflict)
     )
-    # difflib is quadratic at worst, so it gets only a bounded stretch from the first change on.
+    # difflib is quadratic at worst, so it sees a limited number of lines from the first change.
     same = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
     start = max(same - 3, 0)
     stretch = slice(start, start + _MAX_DIFF_LINES)

@@ -31,7 +31,7 @@ class _Candidate(NamedTuple):
     arrival: Arrival
     #: As it would be stored, if it is new.
     record: Record
-    #: Since when it has existed, if that is known.
+    #: The earliest time at which it is known to have existed.
     since: datetime | None
 
 
@@ -40,7 +40,7 @@ class Importer:
     inbox: Inbox
     sources: Mapping[str, Source]
     selection: Selection
-    #: Whose own JSON the file holds, where it is not an export.
+    #: The source whose provider wrote the file, if the file is not an export.
     source: Source | None
     plan: Plan
     #: Also take events that may have run before their IDs were pruned.
@@ -82,7 +82,7 @@ class Importer:
             arrival, state = read_export(value, self.sources)
             found = [(arrival, replace(arrival.record(), state=state), arrival.received_at)]
         else:
-            # It was never received, so --since and --until go by when it occurred.
+            # It has no time of arrival, so --since and --until go by when it occurred.
             found = [
                 (
                     it,

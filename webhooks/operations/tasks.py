@@ -21,7 +21,7 @@ def process(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> 
     result = record and dispatcher.process(sources[record.source], key, TASK)
     if not result:
         raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
-    # After a crash on the last attempt nothing ran, and a queue's retry could not help.
+    # If the last attempt had crashed, the event is now dead and nothing ran. A retry cannot help.
     if result.ran and (errors := result.raised(Outcome.FAILED) or result.raised(Outcome.RETRY)):
         raise HandlerFailed(printable(result.complaint)) from errors[0]
     return result.record.state.value

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Arrival:
-    """An event with its identity. A duplicate needs no more than this."""
+    """A parsed event with its key and digest, which is enough to answer a duplicate."""
 
     source: Source
     parsed: ParsedEvent
@@ -110,7 +110,7 @@ def arrivals_in(
         moment = received_at + timedelta(microseconds=index)
         try:
             if len(elements) > 1:
-                _serialise(element.payload)  # now, while it can still be set aside alone
+                _serialise(element.payload)  # if this fails, only this element is set aside
             each = arrival(source, element, tenant, moment, headers)
         except NotAnEvent as error:
             if len(elements) == 1:

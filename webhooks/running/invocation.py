@@ -38,7 +38,8 @@ def invoke(
 
     resource, intent = key_from(handler.latest, "latest"), key_from(handler.once, "once")
     if transaction.session.in_transaction():
-        transaction.session.commit()  # or the handler's rollback() could take the keys with it
+        # End the key functions' savepoint, or the handler's rollback() would undo the keys.
+        transaction.session.commit()
     if resource is not None:
         latest = Key(KeyKind.LATEST, (*owner, resource), keep_keys)
         stored = latest.hold(connection)

@@ -31,7 +31,7 @@ class Done(NamedTuple):
 @dataclass(frozen=True)
 class Key:
     kind: KeyKind
-    #: Within the kind: whose key it is, and the key itself.
+    #: Whose key it is, and the key itself. Keys of different kinds never meet.
     parts: tuple[str | None, ...]
     ttl: timedelta
     fingerprint: str | None = None
@@ -74,7 +74,7 @@ class Key:
 
 
 def key_text(value: object, what: str) -> str:
-    """Refuses objects in general: their text may change between runs, or be alike for two."""
+    """A key as text. Other objects are refused, because their text may vary or be shared."""
     if isinstance(value, tuple) and value:
         return json.dumps([key_text(part, what) for part in value])
     if isinstance(value, bool) or not isinstance(value, str | int | UUID):

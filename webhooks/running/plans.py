@@ -8,7 +8,7 @@ from .source import Source
 
 @dataclass(frozen=True)
 class Plan:
-    #: It leaves events in other states alone.
+    #: The states of the events that it runs. It leaves others alone.
     states: tuple[State, ...]
     #: For a replay, where it came from. Only a replay runs a handler that gave up.
     replay: str | None = None
@@ -22,7 +22,10 @@ class Plan:
         return record.state in self.states and not record.defect
 
     def handlers(self, source: Source, record: Record) -> list[str]:
-        """Those that match now or matched before, in order. This process may lack some."""
+        """The names of the handlers to run, in order.
+
+        They match the event now or did so earlier, so this process may lack some.
+        """
         if not self.covers(record):
             return []
         wanted = {*source.matching(record.type), *record.handlers}

@@ -36,7 +36,10 @@ class Database:
             listeners.watch(each)
 
     def commit_open_session(self) -> None:
-        """Threads that each hold one connection and wait for a second would starve the pool."""
+        """Frees the connection that the app's Session holds, before we take one.
+
+        Threads that each held one connection and waited for a second would starve the pool.
+        """
         _refuse_nesting()
         session = self.sessions.usual()
         if session and not session.is_active:
@@ -56,12 +59,10 @@ class Database:
             session.rollback()
         return True
 
-    @contextmanager
-    def connect(self) -> Iterator[Connection]:
+    def connect(self) -> AbstractContextManager[Connection]:
         """A connection to tables that are up to date. The app's Session is committed first."""
         self.commit_open_session()
-        with self._pooled() as connection:
-            yield connection
+        return self._pooled()
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -238,7 +239,7 @@ def _flush_and_release_savepoints(session: Session) -> None:
 
 
 def _go_home_or_close(connection: Connection) -> None:
-    """A rollback does not undo MySQL's ``USE``."""
+    """Restore the schema after a failure too, because a rollback does not undo MySQL's USE."""
     if not connection.core.invalidated:
         try:
             connection.go_home()

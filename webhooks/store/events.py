@@ -1,4 +1,4 @@
-"""Storing events and what becomes of them: the statements of a delivery, built once."""
+"""Storing events and their progress. Each statement is built once, for speed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -90,13 +90,13 @@ def add_all(connection: Connection, records: Sequence[Record]) -> set[str]:
     """Store, in one commit, those of ``records`` whose keys are free. Returns those keys."""
     if len(records) == 1:
         return {record.key for record in records if add(connection, record)}
-    # In one order everywhere, or overlapping batches would deadlock.
+    # Every process inserts in the same order, or overlapping batches would deadlock.
     in_order = sorted(records, key=lambda each: each.key)
     try:
         with connection.transaction():
             return _add_in_bulk(connection, in_order)
     except sa.exc.IntegrityError:
-        # Someone has just stored some of them. Only one insert each can tell which.
+        # Someone has just stored some of them. Inserting one at a time tells which.
         with connection.transaction():
             return {it.key for it in in_order if _add(connection, it, rows.pack(it.content))}
 
@@ -131,7 +131,10 @@ def _add_later_pieces(connection: Connection, key: str, packed: list[bytes]) -> 
 
 
 def claim(connection: Connection, record: Record) -> None:
-    """Begin a transaction with this, under ``connection.lock``, to be sure of holding the event."""
+    """Lock the event for this transaction, or raise :class:`Superseded`.
+
+    Call it first in the transaction, under ``connection.lock``.
+    """
     if not connection.dialect.locks_end_with_commit:
         return
     if connection.reads_conflict:

@@ -60,7 +60,10 @@ def find_after(
 
 
 def stored_types(database: Database, sources: Sequence[str], most: int) -> set[str] | None:
-    """By hopping along the index, so it reads one entry for each. ``None`` if there are more."""
+    """The types that are stored, or ``None`` if there are over ``most``.
+
+    It reads one index entry for each type, however many events have it.
+    """
     found = {""}
     with database.reading() as connection:
         for source in sources:
@@ -128,7 +131,7 @@ def _paged(
 
 
 def _is(state: State) -> sa.ColumnElement[bool]:
-    """As a literal, or the planner could not use a partial index."""
+    """Compares with a literal, because the planner cannot match a parameter to a partial index."""
     return events.c.state == sa.literal(state.value, literal_execute=True)
 
 
@@ -137,7 +140,7 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     source, state = events.c.source, events.c.state
     states = [state == each.value for each in selection.states] or [state != State.CONFLICT.value]
     if selection.ids or selection.keys:
-        # So few that the unique index is best. `matches` does the rest.
+        # IDs and keys match few rows, so the unique index is best. Python applies the rest.
         return [[] if selection.states else states]
     types = [[events.c.type == it] for it in selection.types if "*" not in it]
     if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:

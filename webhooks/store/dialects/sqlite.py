@@ -43,6 +43,7 @@ class SQLite(Dialect):
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
+        # The lock comes first, because returning a shared connection to its pool rolls it back.
         with self._one_at_a_time, super().connect() as connection:
             yield connection
 
