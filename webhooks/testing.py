@@ -12,7 +12,9 @@ from flask.testing import EnvironBuilder, FlaskClient
 from werkzeug.test import TestResponse
 
 from .model.credentials import Secret
+from .model.logs import log
 from .operations import signer
+from .providers import Braintree, Discord
 from .providers.kit.base import Provider
 from .running.source import Source
 from .runtime import Runtime, runtimes
@@ -43,6 +45,9 @@ def deliver(
     :param type: The event type, likewise.
     :param tenant: For a source whose secret is a function of the tenant, or Shopify's shop.
     :param headers: Added to the request.
+    :raises ValueError: If the provider has no place for ``id`` or ``type``, and the payload does
+        not already hold that value. With a raw body, or an ``id`` for Braintree or Discord, the
+        event is delivered and a warning is logged instead.
     """
     app = client.application
     runtime = _runtime_with(app, source_name)
@@ -60,6 +65,7 @@ def deliver(
     with _able_to_sign(runtime, source, secrets[0]) as (provider, secret):
         unsigned = signer.unsigned(provider, body, id, type)
         delivery = signer.signed(provider, unsigned, secret.value, url, headers)
+        _refuse_unused(provider, body, signer.unused(provider, body, delivery, id, type))
         query = urlsplit(delivery.url).query
         return client.post(
             f"{path}?{query}" if query else path, data=delivery.body, headers=dict(delivery.headers)
@@ -72,6 +78,17 @@ def reset(app: Flask) -> None:
         for runtime in runtimes(app).values():
             with runtime.database.connect() as connection:
                 forget_everything(connection, list(runtime.sources))
+
+
+def _refuse_unused(provider: Provider, body: Any, unused: Mapping[str, str]) -> None:
+    if not unused:
+        return
+    message = signer.no_place_for(provider, (f"{name}={it!r}" for name, it in unused.items()))
+    # A released manual says that these are ignored, so users' tests may rely on it.
+    is_ignored_id = isinstance(provider, Braintree | Discord) and "type" not in unused
+    if not (is_ignored_id or isinstance(body, bytes)):
+        raise ValueError(message)
+    log.warning("%s", message)
 
 
 def _runtime_with(app: Flask, source: str) -> Runtime:
@@ -89,7 +106,7 @@ def _able_to_sign(
     """Where only the vendor can sign, the source trusts a throwaway key for one request."""
     with _one_stand_in_at_a_time:
         source = runtime.sources[source.name]
-        if stand_in := source.provider._stand_in(secret.value):
+        if stand_in := source.provider.delivery_composer().stand_in(secret.value):
             provider, key = stand_in
             runtime.sources[source.name] = replace(source, provider=provider, secret=(key,))
             try:

@@ -69,7 +69,10 @@ class ProviderSuite:
     def events(self, lite):
         """What a handler saw. The source knows the first two secrets."""
         self.shop, seen = lite, []
-        self.signers = [self.provider._stand_in(it) or (self.provider, it) for it in self.secrets]
+        self.signers = [
+            self.provider.delivery_composer().stand_in(it) or (self.provider, it)
+            for it in self.secrets
+        ]
         source = lite.source("source", self.verifier(), secret=self.known_secrets(), url=URL)
         source.on("*")(seen.append)
         self.source = source

@@ -129,7 +129,9 @@ class TestAdyen(ProviderSuite):
         body = self.signed().json
         self.post(json_delivery(body))
         for document in (body, body["notificationItems"][0], events[0].payload):
-            (parsed,) = self.provider.parse(self.provider._compose(document, None, None))
+            (parsed,) = self.provider.parse(
+                self.provider.delivery_composer().compose(document, None, None)
+            )
             assert (parsed.id, parsed.payload) == (events[0].id, events[0].payload)
 
     def test_a_given_id_is_a_reference_or_a_whole_id(self, events):

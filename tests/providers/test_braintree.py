@@ -54,7 +54,9 @@ class TestBraintree(ProviderSuite):
         return form({**dict(delivery.form), "bt_payload": changed["bt_payload"]})
 
     def imported(self, document):
-        (parsed,) = self.provider.parse(self.provider._compose(document, None, None))
+        (parsed,) = self.provider.parse(
+            self.provider.delivery_composer().compose(document, None, None)
+        )
         return parsed
 
     def test_the_sdk_accepts_what_we_sign(self, events):

@@ -69,7 +69,7 @@ def read_by(*participants, field="recipient_participant_id"):
 def test_an_id_that_was_right_is_as_released(name):
     case = KEPT[name]
     provider = getattr(providers, case["provider"])()
-    (event,) = provider.parse(provider._compose(case["body"], None, None))
+    (event,) = provider.parse(provider.delivery_composer().compose(case["body"], None, None))
     assert (event.id, event.type, event.payload) == (case["id"], case["type"], case["payload"])
     assert payload_digest([event.type, provider.content(event.payload)]) == case["digest"]
 

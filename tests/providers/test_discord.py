@@ -11,7 +11,7 @@ PING = {"version": 1, "application_id": "900000000000000001", "type": 0}
 class TestDiscord(VendorSuite):
     name = "discord"
     provider = Discord()
-    secrets = tuple(Discord()._stand_in("")[1] for _ in range(3))
+    secrets = tuple(Discord().delivery_composer().stand_in("")[1] for _ in range(3))
     unusable = ("a.bot.token", "ab" * 31)
     signature_headers = ("X-Signature-Ed25519", "X-Signature-Timestamp")
     expected = (None, "ENTITLEMENT_CREATE", "2026-12-11T14:40:00+00:00", {"consumed": False})

@@ -103,4 +103,4 @@ class TestClassicToken(GitLabSuite):
 
     def test_no_id_is_invented_for_a_bare_body(self):
         with pytest.raises(NotAnEvent, match="webhook-id"):
-            self.provider.parse(self.provider._compose(self.sample, None, None))
+            self.provider.parse(self.provider.delivery_composer().compose(self.sample, None, None))

@@ -57,5 +57,7 @@ class TestLinear(ProviderSuite):
     def test_an_imported_body_is_the_same_event(self, events):
         live = self.signed()
         self.post(live)
-        (imported,) = self.provider.parse(self.provider._compose(live.json, None, None))
+        (imported,) = self.provider.parse(
+            self.provider.delivery_composer().compose(live.json, None, None)
+        )
         assert (imported.id, imported.payload) == (events[0].id, events[0].payload)

@@ -14,7 +14,7 @@ NOT_ECDSA = Ed25519PrivateKey.generate().public_key()
 class TestSendGrid(VendorSuite):
     name = "sendgrid"
     provider = SendGrid()
-    secrets = tuple(SendGrid()._stand_in("")[1] for _ in range(3))
+    secrets = tuple(SendGrid().delivery_composer().stand_in("")[1] for _ in range(3))
     unusable = (
         "SG.an-api-key",
         "bm90IGEga2V5",

@@ -46,7 +46,7 @@ class TestShopify(ProviderSuite):
 
     def test_no_id_is_invented_for_a_bare_body(self):
         with pytest.raises(NotAnEvent, match="X-Shopify-Webhook-Id"):
-            self.provider.parse(self.provider._compose(self.sample, None, None))
+            self.provider.parse(self.provider.delivery_composer().compose(self.sample, None, None))
 
 
 def test_deliver_names_the_shop(lite):

@@ -33,7 +33,7 @@ class TestSlack(ProviderSuite):
 
     def test_a_captured_handshake_is_not_an_event(self):
         with pytest.raises(NotAnEvent, match="handshake"):
-            self.provider.parse(self.provider._compose(HANDSHAKE, None, None))
+            self.provider.parse(self.provider.delivery_composer().compose(HANDSHAKE, None, None))
 
     def test_a_retry_for_another_installation_is_a_duplicate(self, events):
         self.post(self.signed())

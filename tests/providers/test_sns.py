@@ -93,7 +93,7 @@ class TestSNS(CertificateSuite):
     def test_the_host_follows_the_topic(self, topic, host):
         url = f"https://{host}/stand-in.pem"
         self.vendor.get(url, certificate_for(certificates.throwaway_key()))
-        twin, _ = self.provider._stand_in(topic)
+        twin, _ = self.provider.delivery_composer().stand_in(topic)
         assert self.provider.verify(twin.sign(Delivery(b"{}"), topic), topic)
         assert self.requested() == [url]
 
@@ -126,7 +126,9 @@ class TestSNS(CertificateSuite):
 
     def test_a_captured_confirmation_is_not_an_event(self):
         with pytest.raises(NotAnEvent, match="confirmation"):
-            self.provider.parse(self.provider._compose(self.confirmation(), None, None))
+            self.provider.parse(
+                self.provider.delivery_composer().compose(self.confirmation(), None, None)
+            )
 
     def test_unsigned_fields_are_not_content(self, events):
         first = self.signed({**self.sample, "Subject": None})

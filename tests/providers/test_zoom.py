@@ -40,7 +40,7 @@ class TestZoom(ProviderSuite):
 
     def test_a_captured_handshake_is_not_an_event(self):
         with pytest.raises(NotAnEvent, match="handshake"):
-            self.provider.parse(self.provider._compose(handshake(), None, None))
+            self.provider.parse(self.provider.delivery_composer().compose(handshake(), None, None))
 
     def test_a_tolerance_can_be_asked_for(self, events):
         with time_machine.travel(1797000000, tick=False):

@@ -33,7 +33,7 @@ class VendorSuite(ProviderSuite):
     unusable = ()
 
     def test_only_the_vendor_can_sign(self):
-        self.provider._stand_in(self.secrets[0])
+        self.provider.delivery_composer().stand_in(self.secrets[0])
         for body in (b"{}", b"nonsense"):
             with pytest.raises(CannotSign, match="holds the private key"):
                 self.provider.sign(Delivery(body), self.secrets[0])
@@ -48,16 +48,22 @@ class VendorSuite(ProviderSuite):
     def test_a_handlers_payload_composes_to_the_same_event(self, events):
         self.post(self.signed())
         before = copy.deepcopy(events[0].payload)
-        (parsed,) = self.provider.parse(self.provider._compose(events[0].payload, None, None))
+        (parsed,) = self.provider.parse(
+            self.provider.delivery_composer().compose(events[0].payload, None, None)
+        )
         assert (parsed.id, parsed.type, parsed.payload) == (events[0].id, events[0].type, before)
 
     def test_a_given_id_and_type_are_used(self):
-        parsed = self.provider.parse(self.provider._compose(self.sample, "given", "kind"))[0]
+        parsed = self.provider.parse(
+            self.provider.delivery_composer().compose(self.sample, "given", "kind")
+        )[0]
         assert parsed.type == "kind"
         assert (parsed.id == "given") is (self.expected[0] is not None)
 
     def test_a_tolerance_can_be_set(self, lite, caplog):
-        twin, secret = type(self.provider)(tolerance=60)._stand_in(self.secrets[0])
+        twin, secret = (
+            type(self.provider)(tolerance=60).delivery_composer().stand_in(self.secrets[0])
+        )
         self.shop = lite
         lite.source("source", twin, secret=secret)
         with time_machine.travel(1797000000, tick=False) as clock:

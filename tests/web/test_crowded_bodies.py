@@ -20,7 +20,7 @@ from ..support.strategies import any_json
 CROWD = "{}," * 300_000 + "{}"
 SECRETS = {
     "SNS": "arn:aws:sns:us-east-1:123456789012:orders",
-    "SendGrid": providers.SendGrid()._stand_in("")[1],
+    "SendGrid": providers.SendGrid().delivery_composer().stand_in("")[1],
 }
 
 

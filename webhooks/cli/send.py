@@ -1,4 +1,4 @@
-"""``send``."""
+"""The ``send`` command, which posts signed events to a running app."""
 
 import re
 import threading
@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TextIO
 
 import click
-import requests
 
 from ..errors import CannotSign, NotAnEvent
 from ..model.records import State
@@ -16,7 +15,6 @@ from ..operations import signer
 from ..operations.export_format import is_export
 from ..operations.importer import listed
 from ..operations.json_stream import Broken, documents
-from ..operations.send import post
 from ..providers.kit.base import Delivery, MissingEventHeader
 from ..running.source import Source
 from ..runtime import Runtime
@@ -110,11 +108,20 @@ def _prepare(
     def sign() -> Delivery:
         return signer.signed(provider, delivery, secrets[0].value, public + mark + query, headers)
 
-    provider.parse(sign())
+    delivered = sign()
+    payload = value["payload"] if is_export(value) else value
+    if unused := signer.unused(provider, payload, delivered, event_id, event_type):
+        raise NotAnEvent(signer.no_place_for(provider, (f"--{name}" for name in unused)))
+    provider.parse(delivered)
     return address, sign
 
 
 def _send_at_once(url: str, sign: Callable[[], Delivery], times: int) -> list[bool]:
+    # Every app imports this module, and `requests` is slow to load.
+    import requests
+
+    from ..operations.send import post
+
     barrier, out = threading.Barrier(times), terminal.console()
 
     def on_retry(cause: str, wait: float) -> None:

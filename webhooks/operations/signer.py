@@ -1,32 +1,33 @@
 """Making the request that a provider would send, for ``send`` and ``testing.deliver``."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
 from ..model.credentials import handles_secrets
-from ..providers.kit.base import Delivery, Provider
+from ..providers.kit.base import Delivery, ParsedEvent, Provider
 from ..providers.kit.payloads import payload_digest
 
 
 def composed(provider: Provider, payload: Any) -> Delivery:
     """The unsigned request that would carry ``payload``, with no ID or type added."""
-    return provider._compose(payload, None, None)
+    return provider.delivery_composer().compose(payload, None, None)
 
 
 def unsigned(
     provider: Provider, payload: Any, event_id: str | None = None, event_type: str | None = None
 ) -> Delivery:
     """Bytes are kept as they are. Anything else is composed into the provider's body."""
+    compose = provider.delivery_composer().compose
     if isinstance(payload, bytes):
-        stand_in = event_id or payload_digest(payload.hex())[:32]
-        return replace(provider._compose({}, stand_in, event_type), body=payload)
-    delivery = provider._compose(payload, event_id, event_type)
-    if event_id is None and not parses(provider, delivery):
-        # An ID that travels in a header: the same payload, sent again, is then a duplicate.
+        header_id = event_id or payload_digest(payload.hex())[:32]
+        return replace(compose({}, header_id, event_type), body=payload)
+    delivery = compose(payload, event_id, event_type)
+    if event_id is None and _events_in(provider, delivery) is None:
+        # The ID may belong in a header. Making it from the payload makes a repeat a duplicate.
         delivery = replace(
-            provider._compose(payload, payload_digest([event_type, payload])[:32], event_type),
+            compose(payload, payload_digest([event_type, payload])[:32], event_type),
             body=delivery.body,
         )
     return delivery
@@ -38,17 +39,19 @@ def as_delivered(
     """A line of an export, under its own ID and type unless others are given."""
     if "payload" not in exported:
         raise NotAnEvent("its payload was pruned before the export")
-    delivery = provider._compose(exported["payload"], event_id, event_type)
-    named = provider._compose(
+    compose = provider.delivery_composer().compose
+    delivery = compose(exported["payload"], event_id, event_type)
+    named = compose(
         exported["payload"], event_id or exported.get("id"), event_type or exported.get("type")
     )
-    # The body holds its own ID already; only headers can have lost it.
+    # The exported ID and type go only into headers, because the body already holds its own.
     own = {name: it for name, it in exported.get("headers", {}).items() if name.startswith("X-")}
     return replace(delivery, headers={**own, **named.headers})
 
 
 def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:
-    return {provider._tenant_header: tenant} if provider._tenant_header and tenant else {}
+    name = provider.delivery_composer().tenant_header
+    return {name: tenant} if name and tenant else {}
 
 
 @handles_secrets
@@ -60,9 +63,48 @@ def signed(
     return provider.sign(fresh, secret).with_headers(headers)
 
 
-def parses(provider: Provider, delivery: Delivery) -> bool:
+def unused(
+    provider: Provider,
+    payload: Any,
+    delivery: Delivery,
+    event_id: str | None,
+    event_type: str | None,
+) -> dict[str, str]:
+    """Those of ``id`` and ``type`` that were given for ``delivery``, and had no effect on it.
+
+    A value counts as used if an event in the delivery has it, or if another value would give
+    another request. The second test is for providers whose IDs are made of several fields.
+    """
+    given = {"id": event_id, "type": event_type}
+
+    def request_with(**changed: str) -> tuple[bytes, dict[str, str]]:
+        made = unsigned(provider, payload, *{**given, "id": event_id or "-", **changed}.values())
+        return made.body, dict(made.headers)
+
+    def is_in_an_event(name: str, value: str) -> bool:
+        events = _events_in(provider, delivery) or ()
+        return any(str(getattr(event, name)) == str(value) for event in events)
+
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None
+        and request_with() == request_with(**{name: f"{value}x"})
+        and not is_in_an_event(name, value)
+    }
+
+
+def no_place_for(provider: Provider, options: Iterable[str]) -> str:
+    """The message for what :func:`unused` found, with ``options`` as the user wrote them."""
+    return (
+        f"{type(provider).__name__} has no place for {' or '.join(options)} in this request. "
+        "Leave it out and change the payload instead, or give a provider of your own a Composer."
+    )
+
+
+def _events_in(provider: Provider, delivery: Delivery) -> list[ParsedEvent] | None:
+    """``None`` if the delivery cannot be parsed."""
     try:
-        provider.parse(delivery)
-    except (NotAnEvent, LookupError, TypeError):
-        return False
-    return True
+        return [each for each in provider.parse(delivery) if isinstance(each, ParsedEvent)]
+    except Exception:  # the endpoint answers 400 to any error in a parser
+        return None

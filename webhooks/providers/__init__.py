@@ -1,6 +1,6 @@
-"""The senders that a source can listen to, and the parts for adding another."""
+"""The providers that a source can listen to, and the parts for adding another."""
 
-from ..errors import InvalidSignature, NotAnEvent
+from ..errors import CannotSign, InvalidSignature, NotAnEvent, Unavailable
 from .adyen import Adyen
 from .adyen_platform import AdyenPlatform
 from .braintree import Braintree
@@ -10,7 +10,7 @@ from .github import GitHub
 from .gitlab import GitLab
 from .gocardless import GoCardless
 from .hubspot import HubSpot
-from .kit.base import Delivery, ParsedEvent, Provider
+from .kit.base import Answer, Composer, Defect, Delivery, MissingEventHeader, ParsedEvent, Provider
 from .kit.body_hmac import HMAC
 from .linear import Linear
 from .mailgun import Mailgun
@@ -34,8 +34,12 @@ __all__ = [
     "SNS",
     "Adyen",
     "AdyenPlatform",
+    "Answer",
     "Braintree",
+    "CannotSign",
     "CoinbaseCommerce",
+    "Composer",
+    "Defect",
     "Delivery",
     "Discord",
     "GitHub",
@@ -46,6 +50,7 @@ __all__ = [
     "Linear",
     "Mailgun",
     "Meta",
+    "MissingEventHeader",
     "Mollie",
     "NotAnEvent",
     "Paddle",
@@ -60,5 +65,6 @@ __all__ = [
     "StandardWebhooks",
     "Stripe",
     "Twilio",
+    "Unavailable",
     "Zoom",
 ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import InvalidSignature, NotAnEvent
 from ..model.exact_json import plain
-from .kit.base import Answer, Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.payloads import dig, moment, overlay, required, text_at
 from .kit.signing import decode, encode, mac, matches
@@ -83,7 +83,12 @@ class Adyen(AdyenBase):
         ]
         return replace(delivery, body=json_delivery({**delivery.json, _ITEMS: signed}).body)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _AdyenComposer(self)
+
+
+class _AdyenComposer(Composer[Adyen]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if not (isinstance(payload, dict) and _ITEMS in payload):
             payload = {_ITEMS: [payload if dig(payload, _ITEM) else {_ITEM: payload}]}
         if isinstance(elements := payload[_ITEMS], list) and elements:

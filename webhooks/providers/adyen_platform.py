@@ -3,7 +3,7 @@
 from typing import Any
 
 from .adyen import AdyenBase
-from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, moment, overlay, payload_digest, resource, text_at
 from .kit.signing import mac
@@ -27,5 +27,10 @@ class AdyenPlatform(AdyenBase, BodySigned):
     def _mac(self, delivery: Delivery, secret: str) -> bytes:
         return mac(self._key(secret), delivery.body)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _AdyenPlatformComposer(self)
+
+
+class _AdyenPlatformComposer(Composer[AdyenPlatform]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         return json_delivery(overlay(payload, {"type": event_type}), {"Protocol": "HmacSHA256"})

@@ -11,7 +11,7 @@ from xml.parsers import expat
 from xml.sax.saxutils import escape
 
 from ..errors import InvalidSignature, NotAnEvent
-from .kit.base import Delivery, ParsedEvent, Provider
+from .kit.base import Composer, Delivery, ParsedEvent, Provider
 from .kit.payloads import dig, moment, overlay, payload_digest, required, resource, text_at
 from .kit.signing import mac, matches
 
@@ -37,7 +37,7 @@ class Braintree(Provider):
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         payload = _read(dict(delivery.form).get("bt_payload", ""))
         kind, occurred_at = required(payload, "kind"), moment(dig(payload, "timestamp"))
-        # Of the dict and not of the XML, so that an imported payload gets the same ID.
+        # The ID is a digest of the dict, not of the XML, so an imported payload gets the same ID.
         return [ParsedEvent(payload_digest(payload), kind, payload, occurred_at)]
 
     def data(self, payload: Any) -> Any:
@@ -55,7 +55,12 @@ class Braintree(Provider):
         signature = f"unknown|{_mac(text, secret).hex()}"
         return replace(delivery, body=_form(bt_signature=signature, bt_payload=text))
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _BraintreeComposer(self)
+
+
+class _BraintreeComposer(Composer[Braintree]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if not (text := text_at(payload, "bt_payload")):
             xml = _write(_ROOT, overlay(resource(payload, _ROOT), {"kind": event_type}))
             text = base64.encodebytes(xml.encode(errors="xmlcharrefreplace")).decode()
@@ -128,6 +133,6 @@ def _write(name: str, value: Any, depth: int = 0) -> str:
         attribute = ' type="boolean"' if isinstance(value, bool) else ' type="integer"'
         inner = str(value).lower()
     else:
-        inner = escape(str(value), {"\r": "&#13;"})  # a bare one is read as a newline
+        inner = escape(str(value), {"\r": "&#13;"})  # XML reads a bare CR as a newline
     tag = escape(name[:1] + name[1:].replace("_", "-"))  # no name may begin with a hyphen
     return f"<{tag}{attribute}>{inner}</{tag}>"

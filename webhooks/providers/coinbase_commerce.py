@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .kit.base import Delivery
+from .kit.base import Composer, Delivery
 from .kit.body_hmac import BodySigned
-from .kit.envelope import Envelope
+from .kit.envelope import Envelope, EnvelopeComposer
 from .kit.payloads import dig
 
 
@@ -21,7 +21,12 @@ class CoinbaseCommerce(BodySigned, Envelope):
         # All that surrounds the event describes one attempt to deliver it.
         return dig(payload, "event")
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _CoinbaseCommerceComposer(self)
+
+
+class _CoinbaseCommerceComposer(EnvelopeComposer):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if isinstance(payload, dict) and "event" not in payload:  # as the API lists it
             payload = {"event": payload}
-        return super()._compose(payload, event_id, event_type)
+        return super().compose(payload, event_id, event_type)

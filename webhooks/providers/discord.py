@@ -5,7 +5,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from .kit.base import Answer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Answer, Composer, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.payloads import (
     as_object,
     dig,
@@ -17,7 +17,7 @@ from .kit.payloads import (
     text_at,
 )
 from .kit.signing import decode, decoded, ed25519_signed
-from .kit.vendor_signed import VendorSigned
+from .kit.vendor_signed import VendorSigned, with_private_key
 
 _SIGNATURE = "X-Signature-Ed25519"
 _TIME = "X-Signature-Timestamp"
@@ -58,9 +58,14 @@ class Discord(VendorSigned[Ed25519PrivateKey]):
     def adapt_usual_answer(self, usual: Answer) -> Answer:
         return replace(usual, status=204, body=b"") if usual.status == 200 else usual
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _DiscordComposer(self)
+
+
+class _DiscordComposer(Composer[Discord]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         return json_delivery(overlay(payload, {"event.type": event_type}))
 
-    def _stand_in(self, secret: str) -> tuple[Provider, str]:
+    def stand_in(self, secret: str) -> tuple[Provider, str]:
         key = Ed25519PrivateKey.generate()
-        return self._twin(key), key.public_key().public_bytes_raw().hex()
+        return with_private_key(self.provider, key), key.public_key().public_bytes_raw().hex()

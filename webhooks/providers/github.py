@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .kit.base import MIB, Delivery, ParsedEvent, json_delivery, load_json
+from .kit.base import MIB, Composer, Delivery, ParsedEvent, json_delivery, load_json
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, overlay, required_header, text_at
 
@@ -22,7 +22,12 @@ class GitHub(BodySigned):
         name, action = required_header(delivery, "X-GitHub-Event"), text_at(payload, "action")
         return [ParsedEvent(event_id, f"{name}.{action}" if action else name, payload)]
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _GitHubComposer(self)
+
+
+class _GitHubComposer(Composer[GitHub]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         name, _, action = (event_type or "").partition(".")
         return json_delivery(
             overlay(payload, {"action": action or None}),

@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..model.exact_json import plain
-from .kit.base import MIB, Delivery, MissingEventHeader, ParsedEvent, Provider, json_delivery
+from .kit.base import (
+    MIB,
+    Composer,
+    Delivery,
+    MissingEventHeader,
+    ParsedEvent,
+    Provider,
+    json_delivery,
+)
 from .kit.payloads import as_object, overlay, payload_digest, resource, text_at
 from .kit.signing import Timed
 from .standard_webhooks import StandardWebhooks
@@ -26,7 +34,7 @@ class GitLab(Timed, Provider):
         super().__init__(tolerance=tolerance)
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
-        # The secret picks the scheme. Were it the headers, a sender could pick the weaker one.
+        # The secret picks the scheme. Were it the headers, a forger could pick the weaker one.
         if not secret.startswith(_SIGNING):
             return hmac.compare_digest(delivery.header(_TOKEN).encode("latin-1"), secret.encode())
         # Without this, a signature under the svix- names would vouch for any webhook-id.
@@ -36,7 +44,8 @@ class GitLab(Timed, Provider):
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         payload, headers = as_object(delivery.json), delivery.headers
         event_id = headers.get("webhook-id") or headers.get("Idempotency-Key")
-        # GitLab before 17.4 sends no ID. A body with none of its headers has merely lost one.
+        # GitLab before 17.4 sends no ID, but does send X-Gitlab-Event. A body without that
+        # header comes from a file, and may have had an ID that we must not replace.
         if not event_id and "X-Gitlab-Event" not in headers:
             raise MissingEventHeader("the webhook-id and Idempotency-Key headers are missing")
         event_type = text_at(payload, "object_kind") or text_at(payload, "event_name")
@@ -71,6 +80,11 @@ class GitLab(Timed, Provider):
             )
         return bool(first == second or (_REDACTED in (first, second) and "@" in first + second))
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _GitLabComposer(self)
+
+
+class _GitLabComposer(Composer[GitLab]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         body = overlay(payload, {"object_kind": event_type})
         return json_delivery(body, {"webhook-id": event_id, "Idempotency-Key": event_id})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .kit.base import Defect, Delivery, ParsedEvent, json_delivery
+from .kit.base import Composer, Defect, Delivery, ParsedEvent, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, dig, moment, overlay, required, resource, without
@@ -21,10 +21,15 @@ class GoCardless(BodySigned):
         return resource(payload, "links")
 
     def content(self, payload: Any) -> Any:
-        # It belongs to the resource, which can be edited between two deliveries.
+        # This field describes the resource, which can be edited between two deliveries.
         return without(payload, "resource_metadata")
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _GoCardlessComposer(self)
+
+
+class _GoCardlessComposer(Composer[GoCardless]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if not (isinstance(payload, dict) and "events" in payload):
             payload = {"events": [payload]}
         if isinstance(events := payload["events"], list) and events:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from .kit.base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.compound_ids import compound_id
 from .kit.payloads import (
@@ -61,7 +61,12 @@ class HubSpot(Timed, Provider):
         occurred_at = moment(dig(payload, "occurredAt"), per_second=1000)
         return ParsedEvent(event_id, required(payload, "subscriptionType"), payload, occurred_at)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _HubSpotComposer(self)
+
+
+class _HubSpotComposer(Composer[HubSpot]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         events = payload if isinstance(payload, list) else [payload]
         given = {"eventId": event_id, "subscriptionType": event_type}
         return json_delivery([overlay(event, given) for event in events[:1]] + events[1:])

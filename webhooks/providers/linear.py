@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
-from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
 from .kit.payloads import (
     as_object,
@@ -63,7 +63,12 @@ class Linear(Timed, BodySigned):
             delivery = replace(delivery, body=json_delivery(stamped).body)
         return super().sign(delivery, secret)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _LinearComposer(self)
+
+
+class _LinearComposer(Composer[Linear]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         name, _, action = (event_type or "").partition(".")
         body = overlay(payload, {"type": name or None, "action": action or None})
         return json_delivery(body, {"Linear-Delivery": event_id})

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import InvalidSignature, NotAnEvent
 from ..model import exact_json
-from .kit.base import Delivery, ParsedEvent
+from .kit.base import Composer, Delivery, ParsedEvent
 from .kit.compound_ids import compound_id
-from .kit.envelope import Envelope
+from .kit.envelope import Envelope, EnvelopeComposer
 from .kit.payloads import as_object, dig, payload_digest, text_at, without
 from .kit.signing import Timed, mac, matches
 from .kit.skimming import is_crowded, skim
@@ -57,7 +57,8 @@ class Mailgun(Timed, Envelope):
             digest = payload_digest(without(delivery.json, "signature"))
         except RecursionError:
             raise NotAnEvent("the body is nested too deep") from None
-        # All that is signed: moving a digit from the time to the token keeps the signature valid.
+        # The time is part of our token, because a forger could move a digit from the time to
+        # Mailgun's token and keep the signature valid.
         return _message(delivery.json["signature"]), digest
 
     def _event(self, payload: Any) -> ParsedEvent:
@@ -67,10 +68,15 @@ class Mailgun(Timed, Envelope):
         parts = (event.id,) if stamp is None else (event.id, str(stamp))
         return replace(event, id=compound_id(*parts))
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _MailgunComposer(self)
+
+
+class _MailgunComposer(EnvelopeComposer):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         is_body = isinstance(payload, dict) and "event-data" in payload
         body = payload if is_body else {"event-data": payload}
-        return super()._compose(body, event_id, event_type)
+        return super().compose(body, event_id, event_type)
 
 
 def _message(block: Any) -> str:

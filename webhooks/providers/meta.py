@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 from ..errors import ConfigurationError, InvalidSignature, NotAnEvent
 from ..model.credentials import Secret, handles_secrets
-from .kit.base import MAX_BATCH, MIB, Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.base import MAX_BATCH, MIB, Answer, Composer, Defect, Delivery, ParsedEvent, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.body_hmac import BodySigned
 from .kit.compound_ids import compound_id
@@ -119,7 +119,12 @@ class Meta(CorrectedIds, BodySigned):
         headers = {"X-Content-Type-Options": "nosniff"}
         return Answer(200, query["hub.challenge"].encode(), "text/plain", headers)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _MetaComposer(self)
+
+
+class _MetaComposer(Composer[Meta]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         place = place_of(payload)
         given = {}
         if place == CHANGE and event_type:
@@ -150,7 +155,7 @@ def _event(payload: Any) -> ParsedEvent:
     names = [text_at(payload, "object"), text_at(element, "field")]
     if place in (MESSAGING, STANDBY):
         occurred_at = moment(element.get("timestamp"), per_second=1000)
-        # The kind is the name of the one object that is not a party.
+        # The kind is the name of the object beside `sender` and `recipient`, such as `message`.
         kinds = without(element, "sender", "recipient")
         kind = min((name for name in kinds if isinstance(kinds[name], dict)), default="messaging")
         names += ["standby" if place == STANDBY else "", kind]

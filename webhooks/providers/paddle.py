@@ -17,5 +17,5 @@ class Paddle(StampSigned, Envelope):
     _time_label, _signature_label, _item_separator, _joiner = "ts=", "h1=", ";", ":"
 
     def content(self, payload: Any) -> Any:
-        # A replay, or a second destination, gets a new one.
+        # A replay, or a second destination, gets a new notification ID.
         return without(payload, "notification_id")

@@ -9,7 +9,6 @@ from cryptography.hazmat.primitives.hashes import SHA256
 
 from .kit.base import Delivery
 from .kit.certificates import CertificateSigned
-from .kit.envelope import Envelope
 
 _ID = "PayPal-Transmission-Id"
 _TIME = "PayPal-Transmission-Time"
@@ -23,7 +22,7 @@ _HOSTS = (
 )
 
 
-class PayPal(CertificateSigned, Envelope):
+class PayPal(CertificateSigned):
     """REST webhooks, live or sandbox. ``secret`` is the webhook's ID."""
 
     _type_path = "event_type"

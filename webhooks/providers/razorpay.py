@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
 from .kit.payloads import (
     as_object,
@@ -38,6 +38,11 @@ class Razorpay(BodySigned):
         found = (dig(entities.get(as_text(name)), "entity") for name in names)
         return next((entity for entity in found if isinstance(entity, dict)), payload)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _RazorpayComposer(self)
+
+
+class _RazorpayComposer(Composer[Razorpay]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         body = overlay(payload, {"event": event_type})
         return json_delivery(body, {"X-Razorpay-Event-Id": event_id})

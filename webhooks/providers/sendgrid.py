@@ -8,11 +8,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
 
-from .kit.base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
 from .kit.signing import decode, decoded, encode
-from .kit.vendor_signed import VendorSigned
+from .kit.vendor_signed import VendorSigned, with_private_key
 
 _SIGNATURE = "X-Twilio-Email-Event-Webhook-Signature"
 _TIME = "X-Twilio-Email-Event-Webhook-Timestamp"
@@ -45,15 +45,20 @@ class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
     def check_secret_format(self, secret: str) -> None:
         _key(secret)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _SendGridComposer(self)
+
+
+class _SendGridComposer(Composer[SendGrid]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         batch = payload if isinstance(payload, list) else [payload]
         given = {"sg_event_id": event_id, "event": event_type}
         return json_delivery([overlay(first, given) for first in batch[:1]] + batch[1:])
 
-    def _stand_in(self, secret: str) -> tuple[Provider, str]:
+    def stand_in(self, secret: str) -> tuple[Provider, str]:
         key = ec.generate_private_key(ec.SECP256R1())
         public_key = key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
-        return self._twin(key), encode(public_key, "base64")
+        return with_private_key(self.provider, key), encode(public_key, "base64")
 
 
 def _event(element: Any) -> ParsedEvent:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .kit.base import Delivery, ParsedEvent, json_delivery
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, moment, required_header
 
@@ -16,7 +16,6 @@ class Shopify(BodySigned):
     on_conflict = "acknowledge"  # four hours of errors delete the subscription
     _header = "X-Shopify-Hmac-Sha256"
     _encoding = "base64"
-    _tenant_header = "X-Shopify-Shop-Domain"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         return super().verify(_prefixed(delivery), secret)
@@ -27,7 +26,14 @@ class Shopify(BodySigned):
         occurred_at = moment(delivery.headers.get("X-Shopify-Triggered-At"))
         return [ParsedEvent(event_id, topic, payload, occurred_at)]
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _ShopifyComposer(self)
+
+
+class _ShopifyComposer(Composer[Shopify]):
+    tenant_header = "X-Shopify-Shop-Domain"
+
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         return json_delivery(payload, {_ID: event_id, _TOPIC: event_type})
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..errors import NotAnEvent
-from .kit.base import Answer, Delivery, ParsedEvent, json_delivery
+from .kit.base import Answer, Composer, Delivery, ParsedEvent, json_delivery
 from .kit.payloads import (
     as_object,
     dig,
@@ -44,7 +44,7 @@ class Slack(V0Signed):
         return resource(payload, "event")
 
     def content(self, payload: Any) -> Any:
-        # The wrapper names one of the installations that can see the event, and a retry another.
+        # The wrapper names one installation that can see the event. A retry may name another.
         return self.data(payload)
 
     def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
@@ -52,7 +52,12 @@ class Slack(V0Signed):
             return None
         return Answer(body=json.dumps({"challenge": required(delivery.json, "challenge")}).encode())
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _SlackComposer(self)
+
+
+class _SlackComposer(Composer[Slack]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if dig(payload, "type") in (None, _CALLBACK):
             given = {"type": _CALLBACK, "event.type": event_type}
         else:

@@ -12,7 +12,6 @@ from ..errors import InvalidSignature, NotAnEvent
 from ..model import exact_json
 from .kit.base import Answer, Defect, Delivery, ParsedEvent
 from .kit.certificates import CertificateSigned, check_url, fetch
-from .kit.envelope import Envelope
 from .kit.payloads import as_object, dig, text_at
 from .kit.skimming import is_crowded, skim
 
@@ -28,7 +27,7 @@ _SIGNATURE_FIELDS = ("Signature", "SignatureVersion", "SigningCertURL")
 _VERIFIED = (*_ALWAYS_SIGNED, "Subject", "SubscribeURL", "Token", *_SIGNATURE_FIELDS)
 
 
-class SNS(CertificateSigned, Envelope):
+class SNS(CertificateSigned):
     """Amazon SNS over HTTPS, without raw message delivery. ``secret`` is the topic's ARN."""
 
     _id_path = "MessageId"
@@ -92,7 +91,7 @@ class SNS(CertificateSigned, Envelope):
         kind = dig(delivery.json, "Type")
         # An UnsubscribeConfirmation has a SubscribeURL too, which would undo the unsubscription.
         if kind == "SubscriptionConfirmation":
-            # A twin's messages are made up, so AWS is not told of them.
+            # A stand-in's messages are made up, so AWS is not told of them.
             visit = check_url if self._private_key else fetch
             url = text_at(delivery.json, "SubscribeURL")
             visit(url, [_host(secret)], "the SubscribeURL", query=True)

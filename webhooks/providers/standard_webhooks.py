@@ -8,12 +8,12 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ..errors import CannotSign, NotAnEvent
-from .kit.base import Answer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Answer, Composer, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.payloads import dig, moment, overlay, required_header, resource, text_at
 from .kit.signing import Timed, decode, decoded, ed25519_signed, encode, labelled, mac, matches
 
 _PUBLIC = "whpk_"
-# Checking one costs a pass over the body, and a sender in rotation needs only two.
+# Each signature costs a pass over the body, and a rotation of keys needs only two.
 _MAX_PUBLIC_KEY_SIGNATURES = 8
 
 
@@ -64,7 +64,7 @@ class StandardWebhooks(Timed, Provider):
             label, message = self._public_key_scheme(_message(delivery))
             signature = self._private_key.sign(message)
         else:
-            raise CannotSign("Only the sender holds the private key for a whpk_ public key.")
+            raise CannotSign("Only the provider holds the private key for a whpk_ public key.")
         return delivery.with_headers({f"{family}-signature": label + encode(signature, "base64")})
 
     def _public_key_scheme(self, message: bytes) -> tuple[str, bytes]:
@@ -92,16 +92,21 @@ class StandardWebhooks(Timed, Provider):
         headers = {"webhook-challenge-response": label + encode(proof, "base64")}
         return Answer(body=b"{}", headers=headers)
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _StandardWebhooksComposer(self)
+
+
+class _StandardWebhooksComposer(Composer[StandardWebhooks]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         return json_delivery(overlay(payload, {"type": event_type}), {"webhook-id": event_id})
 
-    def _stand_in(self, secret: str) -> tuple[Provider, str] | None:
+    def stand_in(self, secret: str) -> tuple[Provider, str] | None:
         if not secret.startswith(_PUBLIC):
             return None
-        twin = copy.copy(self)
-        twin._private_key = Ed25519PrivateKey.generate()
-        public_key = twin._private_key.public_key().public_bytes_raw()
-        return twin, _PUBLIC + base64.b64encode(public_key).decode()
+        stand_in = copy.copy(self.provider)
+        stand_in._private_key = Ed25519PrivateKey.generate()
+        public_key = stand_in._private_key.public_key().public_bytes_raw()
+        return stand_in, _PUBLIC + base64.b64encode(public_key).decode()
 
 
 def _family(delivery: Delivery) -> str:

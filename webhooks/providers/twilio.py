@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from ..errors import InvalidSignature, NotAnEvent
-from .kit.base import Answer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.compound_ids import compound_id
 from .kit.corrected_ids import CorrectedIds
@@ -112,7 +112,12 @@ class Twilio(CorrectedIds, Envelope):
         # Twilio reads a body as TwiML, and reports a JSON content type as an error.
         return Answer(204, b"", "text/xml", usual.headers) if usual.status == 200 else usual
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _TwilioComposer(self)
+
+
+class _TwilioComposer(Composer[Twilio]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if isinstance(payload, dict) and not payload.keys() & {"id", "specversion"}:
             return _form_delivery(payload, event_id, event_type)
         events = payload if isinstance(payload, list) else [payload]

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..errors import NotAnEvent
-from .kit.base import Answer, Delivery, ParsedEvent, json_delivery
+from .kit.base import Answer, Composer, Delivery, ParsedEvent, json_delivery
 from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, resource
 from .kit.signing import mac
 from .kit.v0_hmac import V0Signed
@@ -42,5 +42,10 @@ class Zoom(V0Signed):
         proof = {"plainToken": token, "encryptedToken": mac(secret, token.encode()).hex()}
         return Answer(body=json.dumps(proof).encode())
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> Composer[Any]:
+        return _ZoomComposer(self)
+
+
+class _ZoomComposer(Composer[Zoom]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         return json_delivery(overlay(payload, {"event": event_type}))

@@ -28,7 +28,7 @@ def under_stored_ids(database: Database, arrivals: Sequence[Arrival]) -> Sequenc
                 stored = events.load(connection, alias.key)
                 if stored and _is_stored_as(alias, stored):
                     chosen[key] = alias
-                    # A row stands for one event, though several may have shared its ID.
+                    # Several events may have the same former ID, but only one can be this row.
                     del seen[alias.key]
     return [
         _renamed(each, chosen[each.key].parsed.id) if each.key in chosen else each

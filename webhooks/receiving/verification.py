@@ -38,13 +38,13 @@ def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[s
         except Unavailable as error:
             outage = error
         except Exception as error:
-            # Only its kind is told: a verifier's own message might hold the expected signature.
+            # The answer names only the error's class. Its message might hold the right signature.
             causes.append(f"the signature could not be checked ({type(error).__name__})")
     raise outage or InvalidSignature("; ".join(dict.fromkeys(causes)))
 
 
 def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:
-    """Tie a signed token to the first content that it came with, whichever source that was at."""
+    """Refuse a signed token that any source has already received with other content."""
     key, entry = digest(KeyKind.TOKEN, token), keys.Entry(digest(content), None, now() + keep)
     with database.connect() as connection:
         first = keys.find(connection, key)

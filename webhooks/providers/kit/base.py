@@ -1,4 +1,4 @@
-"""What every provider is: it verifies, it parses and, for ``send`` and tests, it signs."""
+"""The public interface of a provider, and the values that pass through it."""
 
 import re
 import time
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from ...errors import CannotSign, InvalidSignature, NotAnEvent
@@ -20,7 +20,7 @@ MAX_BATCH = 10_000
 MAX_FORM_FIELDS = 10_000
 MAX_NESTING = 100
 
-# It ends before a percent sign, so it never cuts an escape in two.
+# A piece of a form's text. It ends before a percent sign, so no escape is cut in two.
 _STRETCH = re.compile(r".{1,65536}[^%]*", re.DOTALL)
 
 
@@ -75,12 +75,13 @@ class Delivery:
         return [(_unquote(name), _unquote(value)) for name, _, value in fields]
 
     def header(self, name: str) -> str:
-        """A header that verification needs. Without it the request is refused, by its name."""
+        """The value of a header that verification needs. If it is missing, the 401 names it."""
         if value := self.headers.get(name):
             return value
         raise InvalidSignature(f"the {name} header is missing")
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
+        """A copy with these headers added or replaced."""
         return replace(self, headers=Headers([*self.headers.items(), *headers.items()]))
 
 
@@ -98,50 +99,56 @@ class ParsedEvent:
 
 @dataclass(frozen=True)
 class Defect:
-    """An element of a batch that is not an event."""
+    """An element of a batch that is not an event. It is stored, and no handler runs."""
 
+    #: The element, as it came.
     payload: Any
+    #: What is wrong with it, for the operator to read.
     reason: str
 
 
 @dataclass(frozen=True)
 class Answer:
-    """An HTTP response to a sender."""
+    """An HTTP response to a provider."""
 
     status: int = 200
     body: bytes = b""
     content_type: str = "application/json"
+    #: Any headers besides the content type.
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Provider(ABC):
-    """A sender's conventions. A subclass needs only :meth:`verify` and :meth:`parse`."""
+    """A provider's conventions. A subclass needs only :meth:`verify` and :meth:`parse`."""
 
     #: The default for a source's ``on_conflict``.
     on_conflict: Literal["reject", "acknowledge"] = "reject"
     #: The default for ``WEBHOOKS_MAX_BODY_BYTES``.
     max_body_bytes: int = 5 * MIB
 
-    # Names with an underscore serve the built-in providers and may change.
+    #: The HTTP methods of the source's URL. Add ``"GET"`` for a handshake that uses it.
     accepted_http_methods: tuple[str, ...] = ("POST",)
-    signature_covers_url = False
+    #: Whether the URL is signed. If so, the log of a refusal names the URL that was checked.
+    signature_covers_url: bool = False
+    #: Headers that hold a credential. They are never stored.
     credential_header_names: tuple[str, ...] = ()
     #: Whether a handler for ``issues`` also gets ``issues.opened``.
-    event_types_have_actions = False
-    #: Where the sender names the account, for ``send`` and ``testing.deliver``.
-    _tenant_header: str | None = None
+    event_types_have_actions: bool = False
 
     @abstractmethod
     def verify(self, delivery: Delivery, secret: str) -> bool:
         """Whether ``secret`` signed ``delivery``. Anything but ``True`` refuses it with 401.
 
         It is called with each of the source's secrets in turn. Raise :class:`InvalidSignature`
-        to give a cause.
+        to give a cause, or :class:`Unavailable` for a 503 if you cannot tell right now.
         """
 
     @abstractmethod
     def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
-        """A list of the events in a verified delivery. Raise :class:`NotAnEvent` for a 400."""
+        """A list of the events in a verified delivery. Raise :class:`NotAnEvent` for a 400.
+
+        Put a :class:`Defect` in place of a broken element, so that the rest of its batch runs.
+        """
 
     def data(self, payload: Any) -> Any:
         """The resource that an event is about, for ``event.data``. Default: the payload."""
@@ -160,42 +167,79 @@ class Provider(ABC):
         return None
 
     def answer_unsigned_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
-        """Answer a handshake that comes unsigned. Called before ``verify``."""
+        """The answer to a handshake that has no signature, or ``None`` for any other request.
+
+        It is called before :meth:`verify`, with the source's first secret. Anyone can call it, so
+        never sign the caller's text with that secret. Raise :class:`InvalidSignature` for a 401.
+        """
         return None
 
     def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
-        """Answer a handshake that ``secret`` has just verified."""
+        """The answer to a handshake that ``secret`` has verified, or ``None`` for an event."""
         return None
 
     def signed_token_and_digest(self, delivery: Delivery) -> tuple[str, str] | None:
-        """Where the signature does not protect the event: a signed token, and the event's digest.
+        """For a signature that covers a one-time token but not the body: the token and a body hash.
 
-        A token that comes back with another digest is refused.
+        The pair is stored, and a token that comes back with another hash gets 401. All sources
+        share these tokens, so begin yours with the provider's name.
         """
         return None
 
     def adapt_usual_answer(self, usual: Answer) -> Answer:
-        """Change the status or body where this sender needs another."""
+        """The answer to send in place of ``usual``, which is a success or a refusal.
+
+        Never turn 409 or a 5xx into a success: the provider would not retry, and the event could
+        be lost. Answers to handshakes do not pass through here.
+        """
         return usual
 
     def has_equivalent_content(self, first: Any, second: Any) -> bool:
-        """A second opinion on two payloads whose ``content`` differs."""
+        """Whether two payloads with one ID are the same event, though :meth:`content` differs.
+
+        ``first`` is the stored one. If they are, the second is a duplicate and not a conflict.
+        """
         return False
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+    def delivery_composer(self) -> "Composer[Any]":
+        """The :class:`Composer` that makes up this provider's requests."""
+        return Composer(self)
+
+
+P = TypeVar("P", bound=Provider)
+
+
+class Composer(Generic[P]):
+    """Makes up a provider's requests for ``send``, ``testing.deliver`` and ``replay`` of a file.
+
+    A live delivery never uses it. The provider is ``self.provider``.
+    """
+
+    #: The header in which the provider names the account, for ``tenant=`` and ``--tenant``.
+    tenant_header: str | None = None
+
+    def __init__(self, provider: P) -> None:
+        self.provider = provider
+
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         """The unsigned request that would carry ``payload``, with the ID and type if given.
 
-        ``payload`` is a whole body or what a handler sees as ``event.payload``. It is not changed.
+        ``payload`` is a whole body, or what a handler sees as ``event.payload``. Do not change it.
+        By default it becomes the JSON body, and the ID and type go nowhere. ``send`` and
+        ``testing.deliver`` notice an ID or a type that goes nowhere, and refuse it.
         """
         return json_delivery(payload)
 
-    def _stand_in(self, secret: str) -> "tuple[Provider, str] | None":
-        """Where only the vendor can sign: a twin with a throwaway key, and the twin's secret."""
+    def stand_in(self, secret: str) -> tuple[Provider, str] | None:
+        """If only the vendor can sign: a copy of the provider with a throwaway key, and its secret.
+
+        For one request, ``testing.deliver`` signs with the copy and the source verifies with it.
+        """
         return None
 
 
 def _unquote(text: str) -> str:
-    """``unquote_plus``, a stretch at a time: given a long text, it takes 80 times the memory."""
+    """Like ``unquote_plus``, but in pieces: that function needs 80 times a long text's memory."""
     text = text.replace("+", " ")
     if "%" not in text:
         return text

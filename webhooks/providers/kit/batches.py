@@ -1,4 +1,4 @@
-"""Senders that put many events in one request."""
+"""Providers that put many events in one request."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ def batch_json(delivery: Delivery, *paths: str) -> Any:
         except TooManyEvents:
             raise
         except NotAnEvent:
-            pass  # the parser decides: one element that is nested too deep spoils no other
+            pass  # parsed below, where an element that is nested too deep spoils only itself
     return delivery.json
 
 

@@ -1,15 +1,19 @@
-"""Senders that put an HMAC of the raw body in a header."""
+"""Providers that put an HMAC of the raw body in a header."""
 
 import hashlib
+import re
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from ...errors import ConfigurationError, InvalidSignature, NotAnEvent
-from .base import Delivery, ParsedEvent, Provider, json_delivery
-from .payloads import as_text, overlay, payload_digest, required, text_at
+from .base import Composer, Delivery, ParsedEvent, Provider, json_delivery
+from .payloads import as_text, dig, moment, overlay, payload_digest, required, text_at
 from .signing import Encoding, encode, mac, matches
 
 Field = str | Callable[[Delivery], str | int | None] | None
+# Eight digits would be an ISO 8601 date.
+_UNIX_TIME = re.compile(r"[0-9]{9,}(\.[0-9]+)?")
 
 
 class BodySigned(Provider):
@@ -36,12 +40,17 @@ class BodySigned(Provider):
 
 
 class HMAC(BodySigned):
-    """Any sender that signs a JSON body with an HMAC.
+    """Any provider that signs a JSON body with an HMAC.
 
     :param header: The header that holds the signature.
     :param id: A dotted path into the body, or a function of the :class:`Delivery`. Without one,
         the body's digest is the ID.
     :param type: A dotted path or a function, likewise. Without one, the type is empty.
+    :param data: What ``event.data`` is: a dotted path or a function, likewise. The function is
+        also called for stored events, so its delivery has only the body. Without one, or where it
+        finds nothing, ``event.data`` is the payload.
+    :param occurred_at: A dotted path or a function, likewise, that gives Unix seconds, ISO 8601
+        text or a ``datetime``. With any other value, the event has no time.
     :param digest: A name that :mod:`hashlib` knows.
     :param encoding: ``"hex"`` or ``"base64"``.
     :param prefix: What precedes the signature in the header, such as ``"sha256="``.
@@ -53,6 +62,8 @@ class HMAC(BodySigned):
         *,
         id: Field = None,
         type: Field = None,
+        data: str | Callable[[Delivery], Any] | None = None,
+        occurred_at: str | Callable[[Delivery], datetime | str | float | None] | None = None,
         digest: str = "sha256",
         encoding: Encoding = "hex",
         prefix: str = "",
@@ -63,6 +74,7 @@ class HMAC(BodySigned):
             raise ConfigurationError(f"digest must be a hash such as 'sha256', not {digest!r}.")
         self._header, self._digest, self._encoding, self._prefix = header, digest, encoding, prefix
         self._id, self._type = id, type
+        self._data_field, self._time_field = data, occurred_at
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         payload = delivery.json
@@ -76,9 +88,30 @@ class HMAC(BodySigned):
             event_type = as_text(self._type(delivery))
         else:
             event_type = text_at(payload, self._type) if self._type else ""
-        return [ParsedEvent(event_id, event_type, payload)]
+        return [ParsedEvent(event_id, event_type, payload, _time_in(delivery, self._time_field))]
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
-        given = ((self._id, event_id), (self._type, event_type))
+    def data(self, payload: Any) -> Any:
+        if callable(self._data_field):
+            found = self._data_field(json_delivery(payload))
+        else:
+            found = dig(payload, self._data_field) if self._data_field else None
+        return payload if found is None else found
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _HMACComposer(self)
+
+
+class _HMACComposer(Composer[HMAC]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        given = ((self.provider._id, event_id), (self.provider._type, event_type))
         paths = {path: value for path, value in given if isinstance(path, str)}
         return json_delivery(overlay(payload, paths))
+
+
+def _time_in(delivery: Delivery, field: str | Callable[[Delivery], Any] | None) -> datetime | None:
+    if not field:
+        return None
+    value = field(delivery) if callable(field) else dig(delivery.json, field)
+    if isinstance(value, str) and _UNIX_TIME.fullmatch(value):
+        return moment(float(value))
+    return moment(value.isoformat() if isinstance(value, datetime) else value)

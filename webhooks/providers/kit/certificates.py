@@ -1,4 +1,4 @@
-"""Senders that name their certificate by URL. Trust comes from the host, not from a chain."""
+"""Providers that name their certificate by URL. We trust the URL's host, and check no chain."""
 
 import re
 import threading
@@ -6,9 +6,8 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import requests
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature as Mismatch
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -17,10 +16,14 @@ from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
 from cryptography.hazmat.primitives.hashes import HashAlgorithm
 
 from ...errors import InvalidSignature, Unavailable
-from .base import Delivery, Provider
+from .base import Composer, Delivery, Provider
+from .envelope import Envelope, EnvelopeComposer
 from .payloads import moment
 from .signing import decoded, encode
-from .vendor_signed import VendorSigned
+from .vendor_signed import VendorSigned, with_private_key
+
+if TYPE_CHECKING:
+    import requests
 
 MAX_SECONDS = 5.0
 MAX_BYTES = 64 * 1024
@@ -34,8 +37,8 @@ _URL = re.compile(
 )
 
 
-class CertificateSigned(VendorSigned[rsa.RSAPrivateKey]):
-    """RSA PKCS #1 v1.5 signatures in base64, and a signed time in ISO 8601."""
+class CertificateSigned(VendorSigned[rsa.RSAPrivateKey], Envelope):
+    """One JSON event, with an RSA PKCS #1 v1.5 signature in base64 and a time in ISO 8601."""
 
     def _signed_by(
         self,
@@ -50,7 +53,7 @@ class CertificateSigned(VendorSigned[rsa.RSAPrivateKey]):
         offered = decoded([signature], "base64")
         if not any(offered):
             return False
-        # A twin's key stays on the twin: it is neither fetched nor cached.
+        # A stand-in verifies with its own key, which must never enter the shared cache.
         key = self._private_key.public_key() if self._private_key else public_key(url, hosts, now)
         try:
             key.verify(offered[0], message, PKCS1v15(), algorithm)
@@ -67,13 +70,20 @@ class CertificateSigned(VendorSigned[rsa.RSAPrivateKey]):
         elif self.tolerance is not None:
             raise InvalidSignature("the signed time is missing or is not an ISO 8601 time")
 
-    def _stand_in(self, secret: str) -> tuple[Provider, str]:
-        return self._twin(throwaway_key()), secret
+    def delivery_composer(self) -> Composer[Any]:
+        return CertificateComposer(self)
+
+
+class CertificateComposer(EnvelopeComposer):
+    provider: CertificateSigned
+
+    def stand_in(self, secret: str) -> tuple[Provider, str]:
+        return with_private_key(self.provider, throwaway_key()), secret
 
 
 @cache
 def throwaway_key() -> rsa.RSAPrivateKey:
-    """One for the process, because making one is slow."""
+    """The key that all stand-ins in this process share, because making an RSA key is slow."""
     return rsa.generate_private_key(public_exponent=65537, key_size=2048)
 
 
@@ -107,7 +117,7 @@ def _certificate(url: str, hosts: tuple[str, ...], period: int) -> tuple[rsa.RSA
 
 
 def fetch(url: str, hosts: Sequence[str], what: str, *, query: bool = False) -> bytes:
-    """GET a URL that a sender named. Raises :class:`InvalidSignature` or :class:`Unavailable`."""
+    """GET a URL that a request named. Raises :class:`InvalidSignature` or :class:`Unavailable`."""
     check_url(url, hosts, what, query=query)
     outcome: Future[bytes] = Future()
 
@@ -131,6 +141,8 @@ def fetch(url: str, hosts: Sequence[str], what: str, *, query: bool = False) -> 
 
 
 def _download(url: str) -> bytes:
+    import requests  # slow to load, and most apps never fetch a certificate
+
     deadline, body = time.monotonic() + MAX_SECONDS, b""
     with requests.get(
         url, timeout=MAX_SECONDS, allow_redirects=False, stream=True, hooks={"response": _only_200}
@@ -144,7 +156,7 @@ def _download(url: str) -> bytes:
     return body
 
 
-def _only_200(response: requests.Response, **_: Any) -> None:
+def _only_200(response: "requests.Response", **_: Any) -> None:
     """A hook, because `requests` reads all of a redirect's body even when it does not follow it."""
     if response.status_code != 200:
         response.close()

@@ -1,14 +1,14 @@
-"""Senders whose body is one JSON event, with its ID, type and time at fixed places."""
+"""Providers whose body is one JSON event, with its ID, type and time at fixed places."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from .base import Defect, Delivery, ParsedEvent, Provider, json_delivery
+from .base import Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .payloads import as_object, dig, moment, overlay, required, resource
 
 
 class Envelope(Provider):
-    """Parses and composes. A subclass gives the dotted paths, and verifies."""
+    """Parses the event. A subclass gives the dotted paths, and verifies."""
 
     _id_path = "id"
     _type_path = "type"
@@ -29,6 +29,11 @@ class Envelope(Provider):
             moment(dig(payload, self._time_path)),
         )
 
-    def _compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
-        given = {self._id_path: event_id, self._type_path: event_type}
+    def delivery_composer(self) -> Composer[Any]:
+        return EnvelopeComposer(self)
+
+
+class EnvelopeComposer(Composer[Envelope]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        given = {self.provider._id_path: event_id, self.provider._type_path: event_type}
         return json_delivery(overlay(payload, given))

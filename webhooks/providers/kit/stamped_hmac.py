@@ -1,4 +1,4 @@
-"""Senders whose one header holds a time and HMACs of that time and the body."""
+"""Providers whose one header holds a time and HMACs of that time and the body."""
 
 from ...errors import InvalidSignature
 from .base import Delivery, Provider

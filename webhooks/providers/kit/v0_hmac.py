@@ -1,4 +1,4 @@
-"""Senders that put an HMAC of ``v0:time:body`` in one header, and the time in another."""
+"""Providers that put an HMAC of ``v0:time:body`` in one header, and the time in another."""
 
 from .base import Delivery
 from .body_hmac import BodySigned

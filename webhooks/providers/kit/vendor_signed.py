@@ -1,7 +1,7 @@
-"""Senders that sign with a private key which the user does not hold."""
+"""Providers that sign with a private key which the user does not hold."""
 
 import copy
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ...errors import CannotSign
 from .base import Provider
@@ -11,11 +11,11 @@ Key = TypeVar("Key")
 
 
 class VendorSigned(Timed, Provider, Generic[Key]):
-    """Only a twin from ``_stand_in`` can sign."""
+    """It cannot sign, except as the stand-in that its composer makes for tests."""
 
     _private_key: Key | None = None
 
-    # None of these senders is known to sign a retry afresh, so any limit could lose an event.
+    # None of these providers is known to sign a retry afresh, so any limit could lose an event.
     def __init__(self, *, tolerance: float | None = None) -> None:
         super().__init__(tolerance=tolerance)
 
@@ -27,7 +27,12 @@ class VendorSigned(Timed, Provider, Generic[Key]):
             )
         return self._private_key
 
-    def _twin(self, key: Key) -> Self:
-        twin = copy.copy(self)
-        twin._private_key = key
-        return twin
+
+Signer = TypeVar("Signer", bound=VendorSigned[Any])
+
+
+def with_private_key(provider: Signer, key: object) -> Signer:
+    """A copy of ``provider`` that can sign. The original is left unable to."""
+    stand_in = copy.copy(provider)
+    stand_in._private_key = key
+    return stand_in
