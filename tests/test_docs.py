@@ -1,8 +1,13 @@
 """The examples in the README and the manual run."""
 
+import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +15,7 @@ import responses
 import stripe
 from flask import request, session
 
+from webhooks import providers
 from webhooks.testing import deliver
 
 from .support.servers import ROOT
@@ -32,6 +38,7 @@ app.config.update(WEBHOOKS_SHOPIFY_SECRET="secret", WEBHOOKS_CONNECT_SECRET="sec
 """
 REGISTER = 'app.register_blueprint(hooks, url_prefix="/webhooks")'
 QUICKSTART = (ROOT / "samples/quickstart/app.py").read_text()
+PROVIDER_PAGES = sorted({it.stem for it in ROOT.glob("docs/providers/*.rst")} - {"index"})
 
 
 def blocks(page, language):
@@ -53,8 +60,9 @@ def run(tmp_path):
     return program
 
 
-def with_examples(page):
-    return QUICKSTART.replace(REGISTER, "\n".join([PRELUDE, *blocks(page, "python"), REGISTER]))
+def with_examples(*pages):
+    examples = [block for page in pages for block in blocks(f"docs/{page}.rst", "python")]
+    return QUICKSTART.replace(REGISTER, "\n".join([PRELUDE, *examples, REGISTER]))
 
 
 def send(app, event_id, event_type, created=1, **resource):
@@ -75,7 +83,7 @@ def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
     address = serve(SimpleNamespace(app=app))
     commands = [
         line.removeprefix("$ flask ").replace("http://127.0.0.1:5000", address)
-        for page in ("docs/quickstart.rst", "docs/howto/operations.rst")
+        for page in ("docs/quickstart.rst", "docs/howto/runbook.rst")
         for block in blocks(page, "console")
         for line in block.splitlines()
         if line.startswith("$ flask ")
@@ -88,7 +96,7 @@ def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
 
 
 def test_handlers(run):
-    app = run(with_examples("docs/howto/handlers.rst"))["app"]
+    app = run(with_examples("howto/handlers", "howto/sources"))["app"]
     assert send(app, "a", "invoice.paid", metadata={"order": "1"}) == 503
     assert send(app, "b", "invoice.paid", metadata={}) == 200
     assert deliver(app.test_client(), "github", {}, type="push", tenant="acme").status_code == 200
@@ -98,7 +106,7 @@ def test_handlers(run):
 def test_guarantees(run, monkeypatch):
     monkeypatch.setattr(stripe, "api_key", "sk_test_fake")
     refund = responses.post("https://api.stripe.com/v1/refunds", json={"id": "re_1"})
-    names = run(with_examples("docs/explanation/guarantees.rst"))
+    names = run(with_examples("explanation/guarantees", "howto/once-and-latest"))
     app = names["app"]
     statuses = [
         send(app, "a", "charge.dispute.closed", charge="ch_1"),
@@ -115,12 +123,95 @@ def test_guarantees(run, monkeypatch):
 
 
 def test_monitoring(run):
-    client = run(with_examples("docs/howto/monitoring.rst"))["app"].test_client()
+    client = run(with_examples("howto/monitoring", "howto/dashboard", "reference/signals"))[
+        "app"
+    ].test_client()
     assert client.get("/admin/webhooks/").status_code == 403
     assert client.get("/metrics", environ_base={"REMOTE_ADDR": "10.0.0.9"}).status_code == 200
 
 
 def test_testing(run):
-    names = run(with_examples("docs/howto/testing.rst"))
+    names = run(with_examples("howto/testing"))
     names["test_a_payment_is_credited_once"]()
     assert names["app"].test_client().get("/balance").json == {"cents": 4200}
+
+
+@pytest.mark.parametrize("server_name", ["shop.example", None])
+def test_url_for_in_the_worker_needs_a_server_name(run, caplog, server_name):
+    caplog.set_level("INFO")
+    app = run(with_examples("howto/handlers").replace("Stripe())", "Stripe(), defer=True)"))["app"]
+    app.config["SERVER_NAME"] = server_name
+    assert send(app, "a", "customer.created") == 200
+    app.test_cli_runner().invoke(args=["webhooks", "work", "--burst"])
+    assert ("https://shop.example/balance" if server_name else "'SERVER_NAME'") in caplog.text
+
+
+def test_each_app_of_the_factory_has_its_own_events(run, monkeypatch):
+    monkeypatch.setenv("FLASK_WEBHOOKS_STRIPE_SECRET", "whsec_demo")
+    names = run(*blocks("docs/howto/app-factory.rst", "python"))
+    for cents in (5, 7):
+        app = names["create_app"]({"SQLALCHEMY_DATABASE_URI": "sqlite://"})
+        with app.app_context():
+            names["db"].create_all()
+        for _ in range(2):
+            assert send(app, "a", "payment_intent.succeeded", amount=cents) == 200
+        with app.app_context():
+            assert names["Credit"].query.one().cents == cents
+
+
+def test_celery_in_a_factory_uses_the_factorys_broker(tmp_path):
+    # In a process of its own, because the example sets Celery's default app.
+    (tmp_path / "shop.py").write_text(*blocks("docs/howto/task-queues.rst", "python"))
+    program = f"""
+        from celery.contrib.testing.worker import start_worker
+        from threading import Event
+        from webhooks.testing import deliver
+        import shop
+
+        bound_at_import, handled = shop.process_event.delay, Event()
+        shop.payments.on("paid")(lambda event: handled.set())
+        app = shop.create_app(dict(
+            BROKER_URL="memory://",
+            WEBHOOKS_DATABASE_URL="sqlite:///{tmp_path}/shop.db",
+            WEBHOOKS_STRIPE_SECRET="whsec_demo",
+        ))
+        celery = app.extensions["celery"]
+        assert bound_at_import.__self__.app is not celery
+        assert shop.process_event.app is celery
+        assert deliver(app.test_client(), "stripe", dict(), id="a", type="paid").status_code == 200
+        assert not handled.is_set()
+        with start_worker(celery, perform_ping_check=False):
+            assert handled.wait(30)
+    """
+    env = {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
+    subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)], env=env, check=True, timeout=90
+    )
+
+
+def test_every_provider_has_a_page():
+    modules = {getattr(providers, name).__module__ for name in providers.__all__}
+    vendors = {it.split(".")[-1] for it in modules if it.rpartition(".")[0] == providers.__name__}
+    assert vendors == set(PROVIDER_PAGES)
+
+
+@pytest.mark.parametrize("name", PROVIDER_PAGES)
+def test_a_providers_set_up_handles_its_sample(run, caplog, name):
+    caplog.set_level("INFO")
+    module = import_module(f"tests.providers.test_{name}")
+    suite = next(it for it in vars(module).values() if getattr(it, "name", None) == name)()
+    config = {f"WEBHOOKS_{name.upper()}_SECRET": suite.secrets[0], "META_VERIFY_TOKEN": "token"}
+    example = blocks(f"docs/providers/{name}.rst", "python")[0]
+    start = QUICKSTART[: QUICKSTART.index("payments = ")]
+    app = run("\n".join([start, f"app.config.update({config})", example, REGISTER]))["app"]
+    sample = json.loads((ROOT / f"samples/events/{name}.json").read_text())
+    in_a_header = {"github": "issues", "shopify": "orders/paid"}
+    assert deliver(app.test_client(), name, sample, type=in_a_header.get(name)).status_code < 300
+    assert any(it.name == "app" and it.msg == "Received %r" for it in caplog.records)
+
+
+@pytest.mark.parametrize("page", ["README.rst", "CONTRIBUTING.rst"])
+def test_links_lead_to_files(page):
+    targets = re.findall(r"<([\w/.-]+\.rst)>`_", (ROOT / page).read_text())
+    assert targets
+    assert [it for it in targets if not (ROOT / it).exists()] == []
