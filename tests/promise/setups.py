@@ -1,4 +1,4 @@
-"""The matrix. "Databases" in docs/howto/deployment.rst lists the same set-ups."""
+"""The matrix. docs/reference/databases.rst lists the same set-ups."""
 
 import sys
 from typing import NamedTuple
