@@ -1,5 +1,6 @@
 import hashlib
 import hmac
+from datetime import UTC, datetime
 
 import pytest
 
@@ -30,6 +31,27 @@ def test_the_id_may_be_a_function_and_defaults_to_the_digest(lite):
     assert post("header", X_Id="7").json == {"received": ["7"]}
     assert post("header").status_code == 400
     assert post("digest").json == {"received": [hashlib.sha256(b'{"n":1}').hexdigest()]}
+
+
+NOON = datetime(2026, 12, 11, 12, tzinfo=UTC)
+PAYLOAD = {"order": {"lines": [1], "unix": 1796990400, "iso": "2026-12-11T13:00:00+01:00"}}
+
+
+@pytest.mark.parametrize(
+    ("data", "occurred_at", "expected"),
+    [
+        ("order.lines", "order.unix", ([1], NOON)),
+        ("order", "order.iso", (PAYLOAD["order"], NOON)),
+        (lambda it: it.json["order"]["lines"], lambda it: it.headers["X-At"], ([1], NOON)),
+        (None, lambda it: NOON, (PAYLOAD, NOON)),
+        ("missing", "order.lines", (PAYLOAD, None)),
+    ],
+)
+def test_the_data_and_the_time_may_be_paths_or_functions(lite, data, occurred_at, expected):
+    seen, provider = [], HMAC("X-Sig", data=data, occurred_at=occurred_at)
+    lite.source("it", provider, secret="k").on("*")(seen.append)
+    lite.deliver(PAYLOAD, "it", headers={"X-At": "1796990400"})
+    assert [(event.data, event.occurred_at) for event in seen] == [expected]
 
 
 @pytest.mark.parametrize("option", [{"digest": "sha3"}, {"digest": "shake_128"}, {"encoding": "b"}])
