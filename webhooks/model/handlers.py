@@ -9,7 +9,7 @@ from ..errors import ConfigurationError
 from .events import Event
 from .text import wildcard
 
-MAX_NAME_LENGTH = 200
+MAX_HANDLER_NAME_LENGTH = 200
 
 KeyOfEvent = Callable[[Event], object]
 
@@ -53,9 +53,9 @@ class Handlers:
         latest: KeyOfEvent | None,
     ) -> None:
         name = getattr(function, "__name__", None) if name is None else name
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_HANDLER_NAME_LENGTH:
             raise ConfigurationError(
-                f"Handler {function!r} needs a name of 1 to {MAX_NAME_LENGTH} characters: "
+                f"Handler {function!r} needs a name of 1 to {MAX_HANDLER_NAME_LENGTH} characters: "
                 "pass name=."
             )
         if runs_later(function):
