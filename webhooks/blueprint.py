@@ -39,7 +39,7 @@ class Webhooks(Blueprint):
     :param db: A Flask-SQLAlchemy or Flask-SQLAlchemy-Lite extension, a ``sessionmaker``, a
         ``scoped_session`` or an ``Engine``. Default: ``WEBHOOKS_DATABASE_URL``, else the app's
         extension, else ``webhooks.db`` in the instance folder.
-    :param name: Of the blueprint and of its command group.
+    :param name: The name of the blueprint and of its command group.
     """
 
     def __init__(self, db: Any = None, *, name: str = "webhooks") -> None:
@@ -183,8 +183,8 @@ class Webhooks(Blueprint):
     ) -> Callable[[View], View]:
         """Make a view honour the ``Idempotency-Key`` header. Put it below the route decorator.
 
-        :param scope: Returns the caller's identity, so that one caller never gets another's
-            response. ``None`` shares keys among all callers.
+        :param scope: Returns the client's identity, so that one client never gets another's
+            response. ``None`` shares keys among all clients.
         :param required: Whether a request without the header gets 400, or just runs.
         :param ttl: How long a response is kept.
         """
@@ -202,7 +202,7 @@ class Webhooks(Blueprint):
         return decorate
 
     def _app_context(self) -> AbstractContextManager[object]:
-        """A task or a consumer may have none. With one app there is no doubt which is meant."""
+        """Push an app context if there is none, as in a task. That works only with one app."""
         if has_app_context():
             return nullcontext()
         apps = list(self._apps)

@@ -82,13 +82,13 @@ def source_named(runtime: Runtime, name: str) -> Source:
 
 
 def sources_named(runtime: Runtime, names: Sequence[str]) -> tuple[str, ...]:
-    """All of them, if none is named."""
+    """The names, checked and without repeats. If there are none, the names of all sources."""
     named = (source_named(runtime, name).name for name in dict.fromkeys(names))
     return tuple(named) or tuple(runtime.sources)
 
 
 def chosen(runtime: Runtime, selection: Selection) -> Iterable[Record]:
-    """Oldest first."""
+    """The selected events, oldest first."""
     if selection.ids:
         return resolve(runtime, selection)
     return search.find(runtime.database, selection)
@@ -99,7 +99,7 @@ def count(runtime: Runtime, selection: Selection) -> int:
 
 
 def resolve(runtime: Runtime, selection: Selection) -> list[Record]:
-    """What the selection's IDs name, oldest first, each being the ID or the key of one event."""
+    """The events that the selection's IDs name, oldest first. A key may stand for an ID."""
     records: dict[str, Record] = {}
     for name in selection.ids:
         found = _find(runtime, replace(selection, ids=(name,)))

@@ -90,5 +90,5 @@ def _csrf_problems(runtime: Runtime) -> Iterator[str]:
             try:
                 for guard in guards:
                     guard()
-            except (BadRequest, RuntimeError):  # the latter for want of a SECRET_KEY
+            except (BadRequest, RuntimeError):  # RuntimeError means that there is no SECRET_KEY
                 yield f"{name}: Flask-WTF would refuse every delivery. Add csrf.exempt(hooks)."

@@ -1,4 +1,4 @@
-"""Printing. Senders' text goes out only through ``safe`` or as JSON, so it stays text."""
+"""Printing. Text from a request goes out only through ``safe`` or as JSON, so it stays text."""
 
 import errno
 import sys
@@ -53,7 +53,7 @@ def when(moment: datetime | None) -> str:
 
 
 def print_table(columns: Sequence[Column], rows: Iterable[Sequence[Text]]) -> int:
-    """Returns the number of rows. Long tables go out in parts, so that memory stays flat."""
+    """Print a table and return its number of rows. It goes out in parts, to keep memory flat."""
     out, remaining, count = console(), iter(rows), 0
     while part := list(islice(remaining, _ROWS_A_TABLE)):
         if out.is_terminal:
@@ -95,7 +95,7 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def note(message: str) -> None:
-    """For a person, beside output that a program may be reading."""
+    """Write to standard error, because a program may be reading standard output."""
     sys.stderr.write(f"{printable(message)}\n")
 
 

@@ -36,7 +36,7 @@ def work(runtime: Runtime, concurrency: int, burst: bool) -> None:
 def _stopped_by_signals(stopping: threading.Event) -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         stopping.set()
-        signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+        signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
@@ -50,7 +50,7 @@ def _stopped_by_signals(stopping: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def _visible_log() -> Iterator[None]:
-    """A line for each event, unless the app has set up logging itself."""
+    """Log a line for each event to the terminal, unless the app has set up logging itself."""
     if log.hasHandlers():
         yield
         return

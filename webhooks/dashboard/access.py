@@ -1,4 +1,4 @@
-"""Who gets in, and that an action comes from our own pages."""
+"""Authorizing requests, and checking that a form was sent from our own pages."""
 
 import hmac
 import re
@@ -53,7 +53,7 @@ def require_authorization(blueprint: Blueprint, authorize: Callable[[], object])
 
 
 def form_tokens() -> dict[str, str]:
-    """Hidden fields. Ours repeats a cookie, so it needs no ``SECRET_KEY``."""
+    """The hidden CSRF fields of a form. Ours repeats a cookie, so it needs no ``SECRET_KEY``."""
     fields = {_FIELD: _cookie() or g.setdefault("webhooks_new_token", secrets.token_urlsafe(32))}
     wtf_token = current_app.jinja_env.globals.get("csrf_token")
     if callable(wtf_token) and current_app.secret_key:

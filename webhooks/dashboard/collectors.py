@@ -1,4 +1,4 @@
-"""The Prometheus metrics. Every label's value comes from the app's code, none from a sender."""
+"""The Prometheus metrics. Every label's value comes from the app's code, none from a request."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -28,7 +28,7 @@ _REFUSALS = {
     503: "unavailable",
 }
 
-DELIVERIES = Counter("webhooks_deliveries", "Requests from senders.", ["source", "outcome"])
+DELIVERIES = Counter("webhooks_deliveries", "Requests from providers.", ["source", "outcome"])
 DUPLICATES = Counter("webhooks_duplicates", "Copies of stored events.", ["source"])
 ATTEMPTS = Counter("webhooks_attempts", "Attempts at events.", ["source", "outcome"])
 HANDLER_TIME = Histogram(

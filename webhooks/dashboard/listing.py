@@ -17,7 +17,10 @@ FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 
 def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[list[Record], str]:
-    """Newest first, and the next page's ``before``. Raises ``ValueError`` for a bad filter."""
+    """One page of events, newest first, and the ``before`` value that leads to the next page.
+
+    Raises ``ValueError`` for a bad filter.
+    """
     selection, after = _selection(runtime, filters), _position(before)
     if "*" in (pattern := filters.get("type", "")):
         # No index finds a wildcard, and one that matches little would read the whole table.

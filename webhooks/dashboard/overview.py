@@ -21,7 +21,7 @@ _STACKED = (State.DEAD, State.FAILED, State.PENDING, State.DONE, State.IGNORED, 
 class Bar(NamedTuple):
     since: datetime
     until: datetime
-    #: From the bottom up, without the empty ones.
+    #: The bar's count for each state that has events, from the bottom up.
     parts: list[tuple[State, int]]
 
 

@@ -97,7 +97,7 @@ class Dashboard(Blueprint):
 
     def _download(self, key: str) -> Response:
         found = events.with_content(self._runtime().database, [self._require(key)])
-        # Named by its key, since an ID is the sender's text.
+        # The file is named by the event's key, because an ID may hold any character.
         headers = {"Content-Disposition": f"attachment; filename=event-{key[-12:]}.jsonl"}
         line = export_line(next(found, None) or abort(404))
         return Response(f"{line}\n", mimetype="application/x-ndjson", headers=headers)
@@ -113,7 +113,7 @@ class Dashboard(Blueprint):
         return _report(results, remains.key if remains else None)
 
     def _replay_alike(self, key: str) -> ResponseReturnValue:
-        """Every event whose handler fails as this one's does."""
+        """Replay every event whose handler failed with the same error as this event's."""
         runtime, source, handler = (
             self._runtime(),
             self._require(key).source,
@@ -145,7 +145,7 @@ class Dashboard(Blueprint):
 
 
 def _first_key(record: Record) -> str:
-    """Of the event itself, where ``record`` may be one of its conflicts."""
+    """The key of the original event, even if ``record`` is one of its conflicts."""
     return event_key(record.source, record.tenant, record.id)
 
 

@@ -17,7 +17,10 @@ _JSON_TOKEN = re.compile(
 
 
 def _as_text(value: object) -> object:
-    """Escaping stops markup. This stops what reorders or hides text, and what cannot be encoded."""
+    """Escape characters that reorder or hide text, or that cannot be encoded.
+
+    Jinja's own escaping deals only with markup.
+    """
     is_plain = isinstance(value, str) and not isinstance(value, Markup)
     return text.printable(str(value)) if is_plain else value
 

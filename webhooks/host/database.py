@@ -20,7 +20,7 @@ _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
 def open_database(app: Flask, db: object, settings: Settings) -> Database:
-    """Needs an app context. It opens no connection."""
+    """Choose the app's database for us. This needs an app context, and opens no connection."""
     apps_own = None
     with suppress(ConfigurationError):  # it has no extension, or one that we could not use
         apps_own = sessions_of(app.extensions.get("sqlalchemy"))
@@ -40,7 +40,10 @@ def _refuse_clashing_models(extension: Any, sessions: Sessions) -> None:
 
 
 def listen_early(app: Flask, db: object) -> None:
-    """The app's Session may write before our first use, and ``once()`` must know that it has."""
+    """Start watching the app's Session for writes.
+
+    It may write before our first use of the database, and ``once()`` must know that it has.
+    """
 
     def listen(*_: object, **details: object) -> None:
         # The extension may not be set up yet, or may need a context. Then the next context tries.
@@ -87,7 +90,7 @@ def _is_same_database(ours: sa.URL, apps: sa.URL, instance_folder: str) -> bool:
 
 
 def _address(url: sa.URL) -> tuple[object, ...]:
-    """All that can decide which tables a connection finds. The driver and the password cannot."""
+    """The parts of a URL that decide which tables a connection finds."""
     backend = url.get_backend_name().replace("mariadb", "mysql")
     # Flask-SQLAlchemy adds a charset to MySQL's URLs.
     query = {name: value for name, value in url.query.items() if name != "charset"}

@@ -11,7 +11,8 @@ def hide_tables_from_alembic(app: Flask) -> None:
     if "alembic" in sys.modules:
         hide_from_autogenerate()
     else:
-        # The host may set it up later. Its commands run in an app context, which comes last.
+        # The app may set Alembic up after registering us. Its commands run in an app context, so we
+        # look again whenever one is pushed.
         appcontext_pushed.connect(_hide_once_set_up, app)
 
 

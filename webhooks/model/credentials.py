@@ -46,7 +46,7 @@ class Secret(Generic[T]):
 
 
 def is_credential(name: str, value: str, secrets: Iterable[Secret[str]] = ()) -> bool:
-    """Whether a header is certain enough to be a credential that no code of the user's gets it."""
+    """Whether a header is surely a credential. None of the user's code sees such a header."""
     return bool(_CREDENTIAL.search(name)) or any(
         value == secret.value or (len(secret.value) >= _SHORTEST_SOUGHT and secret.value in value)
         for secret in secrets
@@ -54,7 +54,10 @@ def is_credential(name: str, value: str, secrets: Iterable[Secret[str]] = ()) ->
 
 
 def storable(headers: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out likely credentials too. A source's ``tenant`` and ``accept`` may read those."""
+    """The headers to store, without those that are likely to be credentials.
+
+    A source's ``tenant`` and ``accept`` functions may still read those.
+    """
     return {
         name: value
         for name, value in headers.items()
@@ -87,7 +90,7 @@ def forget_locals(error: BaseException | None) -> None:
 
 
 def handles_secrets(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that holds plain secrets or derived keys: its errors carry no variables."""
+    """Decorates a function that holds secrets, so that its tracebacks carry no local variables."""
 
     @wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:

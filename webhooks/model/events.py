@@ -46,7 +46,7 @@ class Event:
 
     #: The provider's ID for the event.
     id: str
-    #: Such as ``payment_intent.succeeded``; empty if the sender names none.
+    #: Such as ``payment_intent.succeeded``; empty if the provider names none.
     type: str
     #: The name of the source that received it.
     source: str
@@ -54,7 +54,7 @@ class Event:
     tenant: str | None
     #: Opaque, stable and unique among all sources and tenants.
     key: str
-    #: This event, parsed. Of a batch, only its own part.
+    #: The event, parsed. For an event that came in a batch, only its own part of the body.
     payload: Any = field(repr=False, hash=False)
     #: ``payload`` as JSON text, with each number as it was sent. For exact amounts, read it with
     #: ``json.loads(event.payload_json, parse_float=Decimal)``. By default, made from ``payload``.
@@ -63,9 +63,9 @@ class Event:
     data: Any = field(repr=False, hash=False)
     #: The first delivery's headers, less credentials.
     headers: Mapping[str, str] = field(repr=False, hash=False)
-    #: When it happened, if the provider says so. Aware.
+    #: When it happened, if the provider says so. It has a time zone.
     occurred_at: datetime | None
-    #: When it first arrived. Aware.
+    #: When it first arrived. It has a time zone.
     received_at: datetime
     #: 1 on the first attempt.
     attempt: int
@@ -93,7 +93,10 @@ def digest(*parts: str | None) -> str:
 
 
 def key_prefix(event_id: str) -> str:
-    """How the keys of events with this ID begin, so that the unique index also finds an ID."""
+    """The start of the key of every event with this ID.
+
+    It lets the unique index on keys find events by their ID too.
+    """
     return digest(event_id)[:16]
 
 

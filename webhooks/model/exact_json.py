@@ -34,7 +34,8 @@ def _int(text: str) -> int:
 
 
 decoder = json.JSONDecoder(parse_float=_float, parse_int=_int)
-# Integers are common, and only one has two spellings. Without it they are read in C.
+# Integers are common, and only -0 would be written back differently. Text that has no -0 can leave
+# its integers to the faster parser in C.
 _usual_decoder = json.JSONDecoder(parse_float=_float)
 _MINUS_ZERO = re.compile(r"-0(?![\w.])")
 

@@ -38,7 +38,7 @@ def require_finished(returned: object, who: str) -> None:
 
 
 class Handlers:
-    """In registration order."""
+    """One source's handlers, in the order in which they were registered."""
 
     def __init__(self, source: str) -> None:
         self._source = source

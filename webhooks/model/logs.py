@@ -1,4 +1,4 @@
-"""The package's logger, on which senders' text cannot forge a line or an escape code."""
+"""The package's logger. Text from a request cannot forge a line or an escape code in it."""
 
 import logging
 import textwrap

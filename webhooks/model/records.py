@@ -52,7 +52,7 @@ class KeyKind(StrEnum):
 
 
 class Content(NamedTuple):
-    """What the sender sent. The payload stays JSON text so that each reader parses a copy."""
+    """What the provider sent. The payload stays JSON text so that each reader parses a copy."""
 
     payload: str
     headers: dict[str, str]
@@ -65,7 +65,7 @@ class Record:
     tenant: str | None
     id: str
     type: str
-    #: Of the type and of what the provider counts as content.
+    #: A hash of the event's type and content. A redelivery with another hash is a conflict.
     digest: str
     occurred_at: datetime | None
     received_at: datetime
@@ -86,7 +86,7 @@ class Record:
 
 
 class Glance(NamedTuple):
-    """The little of a record that answers a duplicate."""
+    """The few columns of a record that are needed to answer a duplicate delivery."""
 
     state: State
     digest: str
@@ -97,7 +97,7 @@ class Failure(NamedTuple):
 
     handler: str
     error: str
-    #: ``error`` without the words that vary between events, to group by.
+    #: ``error`` without the words that vary between events. Failures are grouped by it.
     cause: str
     traceback: str
     failed_at: datetime
@@ -112,7 +112,7 @@ class Selection:
     keys: tuple[str, ...] = ()
     tenant: str | None = None
     types: tuple[str, ...] = ()
-    #: Empty means every event, which leaves out conflicts.
+    #: If this is empty, every state but ``conflict`` is selected.
     states: tuple[State, ...] = ()
     since: datetime | None = None
     until: datetime | None = None

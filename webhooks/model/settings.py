@@ -14,7 +14,7 @@ _LONGEST = timedelta(days=365 * 200)
 
 
 def duration(value: object, name: str) -> timedelta:
-    """Seconds or a ``timedelta``. "For ever" is cut to what dates can hold."""
+    """Read seconds or a ``timedelta``. A very long time is cut to what a date can hold."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else _number(value)
     if not seconds >= 0:
         raise ConfigurationError(f"{name} must be seconds or a timedelta from 0 up, not {value!r}.")
@@ -66,7 +66,7 @@ class Settings:
         return timedelta(seconds=backoff(attempts, base, cap))
 
     def problems(self) -> Iterator[str]:
-        """Values that are accepted, but with which a handler can take effect twice."""
+        """Warnings about settings that are valid but could let a handler take effect twice."""
         base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
         wait = timedelta(seconds=longest_backoff(self.max_attempts - 1, base, cap))
         if not self.keep_ids:

@@ -1,4 +1,4 @@
-"""Text for people: senders' text made safe to show, wildcards, and times."""
+"""Text for people: untrusted text made safe to show, wildcards, and times."""
 
 import re
 from datetime import UTC, datetime, time, timedelta
@@ -18,7 +18,7 @@ def printable_lines(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut from the middle: IDs and tracebacks both say most at their ends."""
+    """Cut text from its middle, because the ends of an ID or a traceback say the most."""
     if len(text) <= limit:
         return text
     head = (limit - 1) // 2

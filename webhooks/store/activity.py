@@ -21,7 +21,7 @@ from .private import connections_of
 
 _SAVEPOINT_ENDS = (ReleaseSavepointClause, RollbackToSavepointClause)
 _WRITE_TAGS = ("INSERT", "UPDATE", "DELETE", "MERGE", "CALL")
-# Only a warning depends on this.
+# This guess is safe to get wrong: it only decides whether a warning is logged.
 _LOOKS_LIKE_A_SETTING = re.compile(r"^\s*(set|use)\s|set_config", re.IGNORECASE | re.MULTILINE)
 
 
@@ -69,7 +69,10 @@ def note_statement(
 
 
 def is_opaque(sql: str, context: Any) -> bool:
-    """Whether it is anything but ours, a savepoint, or a query on tables that SQLAlchemy built."""
+    """Whether a statement may have done something that we cannot see.
+
+    Our own statements, savepoints, and queries on tables that SQLAlchemy built cannot.
+    """
     if context.is_crud or OWN.keys() <= context.execution_options.keys():
         return False
     if isinstance(_built_from(context), (SavepointClause, *_SAVEPOINT_ENDS)):

@@ -29,7 +29,7 @@ class FailureGroup(NamedTuple):
     cause: Cause
     events: int
     last_failed_at: datetime
-    #: Of its newest event.
+    #: The key of the group's newest event.
     key: str
     error: str
 
@@ -40,7 +40,7 @@ def by_state(
     states: Sequence[State] = tuple(State),
     cap: int | None = None,
 ) -> Counter[tuple[str, State]]:
-    """By source and state. With ``cap``, each count stops there."""
+    """Count events by source and state. With ``cap``, each count stops at that number."""
     found = Counter[tuple[str, State]]()
     for source in sources:
         (row,) = connection.read(_count_query(tuple(states), cap), {"source": source})
@@ -75,7 +75,7 @@ def key_counts(connection: Connection) -> dict[str, int]:
 
 
 def reach(connection: Connection, sources: Sequence[str], since: datetime, cap: int) -> datetime:
-    """How far back, up to ``since``, one can look before some source has over ``cap`` events."""
+    """The earliest time, not before ``since``, after which no source has over ``cap`` events."""
     for source in sources:
         query = sa.select(events.c.received_at).where(
             events.c.source == source, events.c.received_at >= since
@@ -90,8 +90,8 @@ def reach(connection: Connection, sources: Sequence[str], since: datetime, cap: 
 def histogram(
     connection: Connection, sources: Sequence[str], since: datetime, width: timedelta
 ) -> Counter[tuple[int, State]]:
-    """By the number of ``width`` that fit between ``since`` and the event's arrival, and state."""
-    # As literals, or PostgreSQL would not see that the GROUP BY repeats the column.
+    """Count events by time slot and state. Slot 0 starts at ``since``, and each lasts ``width``."""
+    # The numbers are literals, or PostgreSQL would not see that GROUP BY repeats the column.
     start, step = (
         sa.literal_column(str(number), sa.BigInteger)
         for number in (to_microseconds(since), width // timedelta(microseconds=1))
@@ -146,7 +146,10 @@ def _group_query(cap: int, most: int) -> sa.Executable:
 
 
 def keys_failing_with(connection: Connection, cause: Cause, most: int) -> list[str]:
-    """The longest failed first, so that those that fail again go to the back."""
+    """The keys of events that failed with ``cause``, oldest failure first.
+
+    An event that is replayed and fails again thus goes to the back.
+    """
     query = (
         sa.select(failures.c.event_key)
         .join_from(failures, events, failures.c.event_key == events.c.event_key)

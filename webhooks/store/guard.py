@@ -13,7 +13,10 @@ _SECOND = "A second Session or connection"
 
 
 class Guard:
-    """Once it has refused something it refuses everything, even if the error was caught."""
+    """Watches one transaction of users' code.
+
+    After one refusal the transaction cannot commit, even if that code caught the error.
+    """
 
     def __init__(self, sessions: Sessions, connection: Connection) -> None:
         self._sessions, self._connection, self._core = sessions, connection, connection.core
@@ -22,12 +25,12 @@ class Guard:
         self._last_error: BaseException | None = None
         #: Drivers for PostgreSQL send BEGIN only with the first statement.
         self._has_begun = False
-        #: Whether something has happened after which the driver's own word may be out of date.
+        #: Whether the driver's report of the transaction's status may be out of date.
         self._in_doubt = False
         self._readers: set[sa.Connection] = set()
 
     def condemn(self, reason: str, cause: BaseException | None = None) -> RuntimeError:
-        """From now on the transaction cannot commit. The first reason stands."""
+        """Forbid the transaction to commit. If this is called twice, the first reason is kept."""
         if self._refusal is None:
             self._refusal = RuntimeError(reason)
             self._refusal.__cause__ = cause
@@ -78,7 +81,10 @@ class Guard:
             self._last_error = failure.sqlalchemy_exception
 
     def connected(self, core: sa.Connection) -> None:
-        """A second connection may read. One that begins a transaction first means to write."""
+        """Watch a second connection that users' code has opened.
+
+        It may read. If it begins a transaction first, we take it for a writer and refuse it.
+        """
 
         def refuse_if_begun(*_: object) -> None:
             if core.in_transaction() and core not in self._readers:
@@ -93,7 +99,8 @@ class Guard:
 
     def refuse_commit(self, core: sa.Connection) -> None:
         if self._sessions.is_ours(core):
-            # SQLAlchemy will take the transaction for ended, and would pool it with its writes.
+            # SQLAlchemy will think that the transaction has ended, and would return the connection
+            # to the pool with the writes still open.
             driver(core).rollback()
             self._refuse_escape("A commit on a raw connection")
 

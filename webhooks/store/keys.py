@@ -24,7 +24,10 @@ class Entry(NamedTuple):
 
 
 def find(connection: Connection, key: str) -> Entry | None:
-    """An expired key counts as unseen. Inside a transaction, a new one may be missed."""
+    """The key's entry, unless it has expired.
+
+    Inside a transaction, this may miss a key that was stored after the transaction began.
+    """
     found = [Entry(*row) for row in connection.read(_READ, {"key": key})]
     return found[0] if found and found[0].expires_at > now() else None
 
@@ -52,7 +55,8 @@ def claim(connection: Connection, key: str, kind: str, entry: Entry) -> Entry | 
 
 def replace(connection: Connection, key: str, entry: Entry) -> None:
     if connection.reads_conflict:
-        # If the key has gone, what is inserted in its place has expired, which gives that away.
+        # If the key's row has gone, this one is inserted instead. It has already expired, which is
+        # how we tell that the row was missing.
         gone = {"digest": key, "kind": "", "expires_at": _LONG_AGO}
         kept = _update_without_reading(connection, gone, entry._asdict()).expires_at != _LONG_AGO
     else:
@@ -71,8 +75,8 @@ def _update_without_reading(
 def set_canonical(connection: Connection, key: str, entry: Entry, canonical: str) -> None:
     """Store a second fingerprint for ``key``, of the same content in its canonical form.
 
-    It has a row of its own, because processes of release 0.1.0 read the key's row. That row's name
-    includes the first fingerprint, so it says nothing once they have reused the key.
+    It gets a second row, because processes of release 0.1.0 read the key's row. The second's name
+    includes the first fingerprint, so it no longer matches once they reuse the key.
     """
     name, second = digest(key, entry.fingerprint), Entry(canonical, None, entry.expires_at)
     if claim(connection, name, "canonical", second):

@@ -19,13 +19,13 @@ _adding = threading.Lock()
 
 
 def watch(sessions: Sessions) -> None:
-    """Safe to repeat."""
+    """Listen to these Sessions and their engine. Calling this again changes nothing."""
     _watch_engine(sessions.engine)
     _listen(sessions.factory, _ON_SESSIONS)
 
 
 def watch_session(sessions: Sessions, session: Session) -> None:
-    """For one that the app has put in place of those that its factory makes."""
+    """Listen to a Session that the app made without its factory, which ``watch`` would miss."""
     if not isinstance(session, sessions.factory.class_):
         _listen(session, _ON_SESSIONS)
 
@@ -57,7 +57,10 @@ def _session_began(session: Session, begun: SessionTransaction, connection: sa.C
 
 
 def _attaching(session: Session, instance: object) -> None:
-    """A second Session that never flushes would otherwise lose its writes in silence."""
+    """Notice an object being added to a Session.
+
+    A second Session that never flushes would otherwise lose its writes in silence.
+    """
     ours = current_transaction()
     if ours and session is not ours.session:
         with suppress(sa.exc.UnboundExecutionError):

@@ -66,7 +66,10 @@ def run(connection: sa.Connection, statement: sa.Executable, values: Mapping[str
 
 
 def _is_watched(connection: sa.Connection) -> bool:
-    """Tracing, ``echo`` and a schema map work only on statements that go the usual way."""
+    """Whether the statement must go through ``Connection.execute``.
+
+    Tracing, ``echo`` and a schema map do not work on our kept cursor.
+    """
     events = connection.dispatch
     return bool(
         events.before_cursor_execute

@@ -18,7 +18,7 @@ def original_engine(engine: sa.Engine) -> sa.Engine:
 
 
 def connections_of(session: Session) -> set[sa.Connection]:
-    """Those that its transaction has used so far. Asking acquires none."""
+    """The connections that the Session's transaction has used so far. This opens none."""
     begun = session.get_transaction()
     return {entry[0] for entry in begun._connections.values()} if begun else set()
 

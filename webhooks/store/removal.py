@@ -33,7 +33,7 @@ def drop_ids(database: Database, source: str, before: datetime) -> Iterator[int]
 def drop_payloads(database: Database, source: str, before: datetime) -> Iterator[int]:
     for state, batch in _finished_batches(database, source, before, _HAS_PAYLOAD):
         batch_keys = [row.event_key for row in batch]
-        # A new version, so that a replay that has read the payload cannot reopen the event.
+        # The version rises, so that a replay that has read the payload cannot reopen the event.
         emptied = sa.update(events).values(content=None, version=events.c.version + 1)
         with database.connect() as connection, connection.transaction():
             count = connection.write(emptied.where(_still(state, batch_keys)))
@@ -117,19 +117,26 @@ def _finished_batches(
 
 
 def _age(row: Any) -> datetime:
-    """A provider's JSON is dated by the provider's clock, which may be somewhat ahead of ours."""
+    """The time by which a pruned event moves its source's horizon.
+
+    An imported event is dated by the provider's clock, which may be ahead of ours. So the
+    provider's time counts if it is later, by up to an hour.
+    """
     stated = min(row.occurred_at or row.received_at, row.received_at + timedelta(hours=1))
     latest: datetime = max(row.received_at, stated)
     return latest
 
 
 def _still(state: State, batch_keys: list[str]) -> sa.ColumnElement[bool]:
-    """An event may have been reopened since it was listed."""
+    """Match only the events still in ``state``. One may have been reopened since it was listed."""
     return sa.and_(events.c.event_key.in_(batch_keys), events.c.state == state.value)
 
 
 def _drop_what_lost_its_payload(connection: Connection, batch_keys: list[str]) -> None:
-    """Tracebacks go too, because they may quote the payload."""
+    """Delete the pieces and failures of events that no longer have a payload.
+
+    The failures go because a traceback may quote the payload.
+    """
     kept = sa.select(events.c.event_key).where(events.c.event_key.in_(batch_keys), _HAS_PAYLOAD)
     lost = list(set(batch_keys) - {row.event_key for row in connection.read(kept)})
     for table in (pieces, failures):

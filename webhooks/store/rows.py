@@ -56,7 +56,7 @@ def unpack(packed: bytes | None) -> Content | None:
 
 
 def progress(record: Record) -> dict[str, Any]:
-    """The columns that change."""
+    """The values of the columns that change as an event is handled."""
     return {
         "state": record.state.value,
         "version": record.version,

@@ -39,7 +39,7 @@ def is_current(found: str | None) -> bool:
 
 
 def upgrade(connection: sa.Connection) -> None:
-    """The caller holds the schema lock, and commits."""
+    """Run the revisions that are missing. The caller holds the schema lock, and commits."""
     if not is_current(revision(connection)):
         schema = schema_of(connection)
         _run_revisions(HEAD, sql=False, connection=connection, version_table_schema=schema)

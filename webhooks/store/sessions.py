@@ -24,11 +24,14 @@ class Sessions:
         return self.get_usual() if self.get_usual else None
 
     def is_ours(self, bind: sa.Engine | sa.Connection) -> bool:
-        """Every copy that ``execution_options()`` makes of an engine shares its pool."""
+        """Whether it uses our engine, or a copy of it that ``execution_options()`` made."""
         return bind.engine.pool is self.engine.pool
 
     def has_tables_of(self, other: "Sessions") -> bool:
-        """Copies of one engine that map schemas differently have webhook tables of their own."""
+        """Whether it finds the same webhook tables as we do.
+
+        Copies of one engine that map schemas differently each have tables of their own.
+        """
         return self.is_ours(other.engine) and schema_of(self.engine) == schema_of(other.engine)
 
 
@@ -42,7 +45,7 @@ def check_kind(db: object) -> None:
 
 
 def sessions_of(db: Any) -> Sessions:
-    """For an extension, this needs an app context."""
+    """The Sessions of any kind of ``db``. If that is an extension, this needs an app context."""
     check_kind(db)
     engine = _engine_of(db)
     if _is_lite(db):
@@ -59,7 +62,7 @@ def sessions_of(db: Any) -> Sessions:
 
 
 def _is_lite(db: object) -> bool:
-    # Asked of the class, because these properties need an app context.
+    # Look at the class, because reading these properties needs an app context.
     return all(hasattr(type(db), name) for name in ("sessionmaker", "get_session", "engines"))
 
 

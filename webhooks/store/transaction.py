@@ -38,13 +38,13 @@ class Transaction:
         self.sessions = sessions
         self.session = sessions.get()
         self.guard = Guard(sessions, connection)
-        #: As in a view. A handler's writes are kept whether it commits or not.
+        #: True for a view, whose uncommitted writes are dropped. A handler's are always kept.
         self.keeps_only_commits = False
         self.is_joined = False
-        #: Each with the part of the transaction whose rollback cancels it.
+        #: The ``after_commit`` functions, each with the savepoint whose rollback cancels it.
         self.callbacks: list[tuple[SessionTransaction, Callable[[], object]]] = []
         self._begun_for_callback: SessionTransaction | None = None
-        #: The savepoint whose release users' code takes for a commit.
+        #: The savepoint that is released when users' code calls ``commit()``.
         self._stand_in: sa.NestedTransaction | None = None
         self._bystander = None if _has_writes(bystander) else bystander
 
@@ -68,7 +68,7 @@ class Transaction:
                 "WEBHOOKS_DATABASE_URL unset, so that its writes happen exactly once."
             )
         if self.session.in_transaction():
-            # No one is left to roll back, so a Session with no savepoint yet needs none.
+            # Users' code can no longer roll back, so the Session need not open a savepoint.
             self.session.join_transaction_mode, self._stand_in = "rollback_only", None
             self.session.commit()
         self._hand_back()
@@ -79,7 +79,7 @@ class Transaction:
         dropped, callbacks = holds_writes(self.session), list(self.callbacks)
         spoilt = dropped or not self.session.is_active
         self.session.rollback()
-        if not spoilt:  # a callback that follows the last commit goes only along with writes
+        if not spoilt:  # no writes were dropped, so callbacks since the last commit stay
             self.callbacks = callbacks
         self._hand_back()
         return dropped
@@ -93,7 +93,7 @@ class Transaction:
 
     @contextmanager
     def commits_held_back(self) -> Iterator[None]:
-        """In the block, no way of ending a transaction reaches further back than its start."""
+        """Inside the block, ``commit()``, ``rollback()`` and ``close()`` affect only its own writes."""
         session = self.session
 
         def begin(nested: bool = True) -> SessionTransaction:
@@ -119,7 +119,7 @@ class Transaction:
             self._stand_in = core.get_nested_transaction()
 
     def releasing(self, core: sa.Connection, savepoint: str) -> None:
-        """What stands in for a commit must fail as one would, over a deferred constraint."""
+        """Check deferred constraints when users' code commits, as a real commit would."""
         if not self._stand_in or core.get_nested_transaction() is not self._stand_in:
             return
         activity = activity_of(core)
@@ -182,7 +182,7 @@ class Transaction:
     def _begin(self, nested: bool = False) -> SessionTransaction:
         begun, session = self._begun_for_callback, self.session
         if begun and begun is session.get_transaction() and not nested:
-            return begun  # users' code has not begun one, so it may
+            return begun  # we began this one, so users' code may still call begin()
         return type(session).begin(session, nested)
 
     def _close(self, method: str) -> None:

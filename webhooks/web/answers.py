@@ -1,4 +1,4 @@
-"""What a sender is told."""
+"""The HTTP answers that a provider or a client gets."""
 
 import json
 import math

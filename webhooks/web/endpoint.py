@@ -30,7 +30,7 @@ _CHUNKED_HINT = (
 
 
 class Refusal(Exception):
-    """The sender is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
+    """The provider is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
 
     def __init__(
         self, status: int, cause: str, hint: str = "", error: BaseException | None = None
@@ -41,7 +41,8 @@ class Refusal(Exception):
 def read_body(runtime: Runtime, source: Source) -> None:
     """Cache the raw body under our limits, before the app's hooks can consume it."""
     limit = runtime.settings.max_body_bytes or source.provider.max_body_bytes
-    # One more, because a chunked body is cut at the limit without an error.
+    # Allow one byte more than our limit. Werkzeug cuts a chunked body at its limit without an
+    # error, so only the extra byte shows that the body was too long.
     request.max_content_length = request.max_form_memory_size = limit + 1
     request.max_form_parts = MAX_FORM_FIELDS
     try:
@@ -90,7 +91,10 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
 def _receive_past_stale_connection(
     runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
 ) -> Answer:
-    """The source's ``secret``, ``tenant`` or ``accept`` function may be the first to query."""
+    """Receive the delivery, and try again if a pooled connection turns out to be closed.
+
+    The source's ``secret``, ``tenant`` or ``accept`` function may be the first to use it.
+    """
     try:
         return _receive(runtime, source, delivery, tenant)
     except (Refusal, CallbackFailed) as failure:
@@ -178,7 +182,7 @@ def _headers() -> Headers:
 
 
 def public_url(source: Source, request: Request, tenant: str | None) -> str:
-    """``request.url`` would undo some of the escapes that were signed."""
+    """The URL as the provider signed it. ``request.url`` would undo some of its escapes."""
     environ = request.environ
     if source.url:
         url = tenant_url(source.url, tenant)

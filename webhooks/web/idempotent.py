@@ -28,13 +28,13 @@ from .private import api_of
 HEADER = "Idempotency-Key"
 MAX_KEY_LENGTH = 255
 _PASS_THROUGH = ("GET", "HEAD", "OPTIONS")
-# These say nothing final about the request, so the same key may try again.
+# These statuses are not final, so the client may try again with the same key.
 _NOT_FINAL = (401, 403, 408, 409, 429)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
 
 
 class _Answered(Exception):
-    """Roll back, free the key, and send this."""
+    """Raised to roll back, free the key, and send the client this response."""
 
     def __init__(self, answer: Response) -> None:
         self.answer = answer
@@ -73,11 +73,11 @@ class Guard:
             return response(problem(409, detail, retry_after=1))
         except Conflict:
             if call.began:
-                raise  # from the view's own once()
+                raise  # it comes from a once() call inside the view, not from this key
             return response(problem(422, f"This {HEADER} was first used for another request."))
         except DATABASE_ERRORS as error:
             if call.began and not isinstance(error, Unavailable):
-                raise  # the view's own, for the app's error handlers
+                raise  # the view raised it, so the app's error handlers deal with it
             log.error("An idempotent view was refused with 503: %s", describe(error))
             return response(unavailable("The database is unavailable."))
         return _restore(done.result) if done.is_repeat else call.answer
@@ -168,7 +168,7 @@ def _fingerprint() -> str:
 
 
 def _json_fingerprint() -> str | None:
-    """The same for JSON bodies that differ only in spacing, escapes or the order of keys."""
+    """A fingerprint that ignores a JSON body's spacing, escapes and order of keys."""
     if not request.is_json:
         return None
     try:
