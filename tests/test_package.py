@@ -74,3 +74,14 @@ def test_the_shop_credits_a_payment_once(tmp_path):
         ledger = requests.get(f"{server}/ledger", timeout=30).json()
     assert statuses == [200, 200]
     assert ledger == {"credits": [{"payment": "pi_sample_1", "cents": 4200}], "total_cents": 4200}
+
+
+def test_a_web_process_loads_no_library_that_only_commands_need():
+    program = """
+import sys, flask, webhooks, webhooks.providers
+hooks = webhooks.Webhooks()
+hooks.source("stripe", webhooks.providers.Stripe(), secret="secret")
+flask.Flask("host").register_blueprint(hooks)
+print(*{"alembic", "rich", "requests"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split() == []
