@@ -93,7 +93,7 @@ class Transaction:
 
     @contextmanager
     def commits_held_back(self) -> Iterator[None]:
-        """Inside the block, ``commit()``, ``rollback()`` and ``close()`` affect only its own writes."""
+        """In the block, ``commit()``, ``rollback()`` and ``close()`` affect only its writes."""
         session = self.session
 
         def begin(nested: bool = True) -> SessionTransaction:
