@@ -269,3 +269,12 @@ with shop.app.app_context():
     assert list(shop.db.session.scalars(sa.select(version_class(Plan).name))) == ["free", "paid"]
 shop.close()
 """)
+
+
+def test_our_own_listeners_leave_a_duplicate_on_its_quick_path(lite):
+    lite.ledger()
+    lite.deliver()
+    statements = []
+    with lite.app.app_context():
+        sa.event.listen(lite.db.engine, "after_execute", lambda *each: statements.append(each))
+    assert (lite.deliver().status_code, statements) == (200, [])

@@ -27,7 +27,8 @@ class Guard:
         self._has_begun = False
         #: Whether the driver's report of the transaction's status may be out of date.
         self._in_doubt = False
-        self._readers: set[sa.Connection] = set()
+        #: Second connections that users' code has opened, and has run nothing on yet.
+        self._unused: set[sa.Connection] = set()
 
     def condemn(self, reason: str, cause: BaseException | None = None) -> RuntimeError:
         """Forbid the transaction to commit. If this is called twice, the first reason is kept."""
@@ -68,7 +69,7 @@ class Guard:
         elif self._sessions.is_ours(core):
             if context.is_crud:
                 self._refuse_escape(_SECOND)
-            self._readers.add(core)
+            self._unused.discard(core)
 
     def statement_failed(self, failure: sa.engine.ExceptionContext) -> None:
         if failure.connection is not self._core or not failure.sqlalchemy_exception:
@@ -81,17 +82,13 @@ class Guard:
             self._last_error = failure.sqlalchemy_exception
 
     def connected(self, core: sa.Connection) -> None:
-        """Watch a second connection that users' code has opened.
-
-        It may read. If it begins a transaction first, we take it for a writer and refuse it.
-        """
-
-        def refuse_if_begun(*_: object) -> None:
-            if core.in_transaction() and core not in self._readers:
-                self._refuse_escape(_SECOND)
-
         if self._sessions.is_ours(core):
-            sa.event.listen(core, "before_execute", refuse_if_begun, once=True)
+            self._unused.add(core)
+
+    def before_compiling(self, core: sa.Connection) -> None:
+        """A second connection may read. One that begins a transaction first means to write."""
+        if core in self._unused and core.in_transaction():
+            self._refuse_escape(_SECOND)
 
     def refuse_other_session(self, bind: sa.Engine | sa.Connection) -> None:
         if bind is not self._core and self._sessions.is_ours(bind):

@@ -78,6 +78,11 @@ def _connected(connection: sa.Connection) -> None:
         ours.guard.connected(connection)
 
 
+def _compiling(connection: sa.Connection, *statement: object) -> None:
+    if ours := current_transaction():
+        ours.guard.before_compiling(connection)
+
+
 def _executing(cursor: object, sql: str, *values_and_context: Any) -> None:
     if ours := current_transaction():
         context = values_and_context[-1]
@@ -107,6 +112,7 @@ _ON_SESSIONS: dict[str, Callable[..., None]] = {
 # Not `before_cursor_execute`: a listener there takes our own statements off their quick path.
 _ON_ENGINES: dict[str, Callable[..., None]] = {
     "engine_connect": _connected,
+    "before_execute": _compiling,
     "do_execute": _executing,
     "do_executemany": _executing,
     "do_execute_no_params": _executing,

@@ -73,7 +73,7 @@ def _is_watched(connection: sa.Connection) -> bool:
     events = connection.dispatch
     return bool(
         events.before_cursor_execute
-        or events.before_execute
+        or len(events.before_execute) > 1  # one is ours
         or echoes(connection)
         or connection.get_execution_options().get("schema_translate_map")
     )
