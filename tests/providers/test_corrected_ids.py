@@ -42,7 +42,7 @@ class Receiver:
         with (
             patch.object(self.provider, "parse", return_value=[event]),
             patch.object(self.provider, "content", return_value=content),
-            patch.object(self.provider, "_former_ids", return_value=[]),
+            patch.object(self.provider, "former_event_ids", return_value=[]),
         ):
             self.shop.deliver(self.body, "source")
         assert payload_digest([case["type"], content]) == case["digest"]

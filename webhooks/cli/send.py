@@ -117,7 +117,7 @@ def _prepare(
 
 
 def _send_at_once(url: str, sign: Callable[[], Delivery], times: int) -> list[bool]:
-    # Every app imports this module, and `requests` is slow to load.
+    # `requests` is slow to load, and listing the commands imports this module.
     import requests
 
     from ..operations.send import post
