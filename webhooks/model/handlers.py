@@ -21,6 +21,8 @@ class Handler:
     patterns: tuple[re.Pattern[str], ...]
     once: KeyOfEvent | None
     latest: KeyOfEvent | None
+    #: In seconds. ``None`` leaves it to ``WEBHOOKS_HANDLER_TIMEOUT``.
+    timeout: float | None
 
 
 def runs_later(function: Callable[..., object]) -> bool:
@@ -51,6 +53,7 @@ class Handlers:
         name: str | None,
         once: KeyOfEvent | None,
         latest: KeyOfEvent | None,
+        timeout: float | None,
     ) -> None:
         name = getattr(function, "__name__", None) if name is None else name
         if not isinstance(name, str) or not 0 < len(name) <= MAX_HANDLER_NAME_LENGTH:
@@ -70,14 +73,16 @@ class Handlers:
                     f"Source {self._source!r} already has a handler named {name!r}. Success is "
                     "recorded by name, so rename one or pass name=."
                 )
-            if (earlier.once, earlier.latest) != (once, latest):
+            if (earlier.once, earlier.latest, earlier.timeout) != (once, latest, timeout):
                 raise ConfigurationError(
-                    f"Handler {name!r} is registered twice with different once= or latest=. "
-                    "Give all its types to one on(), or each registration its own name=."
+                    f"Handler {name!r} is registered twice with different once= or latest=, "
+                    "or another timeout=. Give all its types to one on(), or each registration "
+                    "its own name=."
                 )
             patterns += earlier.patterns
+        handler = Handler(name, function, patterns, once, latest, timeout)
         # Replaced whole, because requests in other threads may be reading it.
-        self.by_name = {**self.by_name, name: Handler(name, function, patterns, once, latest)}
+        self.by_name = {**self.by_name, name: handler}
 
     def matching(self, types: Sequence[str]) -> list[str]:
         """The names of the handlers for an event that goes by any of ``types``."""

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal, TypeVar, cast
 
 from ..errors import CallbackFailed, ConfigurationError
@@ -10,6 +12,7 @@ from ..model.credentials import Secret, handles_secrets
 from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
 from ..model.records import Record
+from ..model.settings import duration
 from ..providers.kit.base import Provider
 
 Secrets = str | Sequence[str]
@@ -43,6 +46,7 @@ class Source:
         name: str | None = None,
         once: KeyOfEvent | None = None,
         latest: KeyOfEvent | None = None,
+        timeout: float | timedelta | None = None,
     ) -> Callable[[F], F]:
         """Register ``handler(event)`` for events of these types, and return it unchanged.
 
@@ -53,6 +57,8 @@ class Source:
             for the first only. ``None`` for a key leaves only the event ID to count.
         :param latest: A function of the event. Events that it gives one key run one at a time,
             and one that occurred before another that has been handled is skipped as stale.
+        :param timeout: Seconds or a ``timedelta``, above 0. A run that takes longer is rolled
+            back and counts as a failure. Default: ``WEBHOOKS_HANDLER_TIMEOUT``.
         """
         if not types or not all(isinstance(each, str) for each in types):
             raise ConfigurationError(
@@ -61,9 +67,10 @@ class Source:
         for option, key in {"once": once, "latest": latest}.items():
             if key is not None and not callable(key):
                 raise ConfigurationError(f"{option}= must be a function of the event, not {key!r}.")
+        seconds = None if timeout is None else _time_limit(timeout)
 
         def register(function: F) -> F:
-            self.handlers.add(function, types, name, once, latest)
+            self.handlers.add(function, types, name, once, latest, seconds)
             return function
 
         return register
@@ -104,6 +111,13 @@ class Source:
         except Exception as error:
             raise CallbackFailed("the source's secret function raised") from error
         return () if found is None else usable_secrets(self.provider, found)
+
+
+def _time_limit(timeout: object) -> float:
+    with suppress(ConfigurationError):
+        if not isinstance(timeout, bool) and (limit := duration(timeout, "timeout=")):
+            return limit.total_seconds()
+    raise ConfigurationError(f"timeout= must be seconds or a timedelta above 0, not {timeout!r}.")
 
 
 def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:
