@@ -76,8 +76,9 @@ test-oldest: $(VENV)/.has-test
 chaos: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.chaos --events $(EVENTS) --seed $(SEED) $(ARGS)
 
-bench: $(VENV)/.has-test
+bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.drain $(DRAIN_ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

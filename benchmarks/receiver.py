@@ -16,7 +16,7 @@ def toolkit(url, defer=False):
     def credit(event):
         db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
 
-    @hooks.source("batches", GoCardless(), secret=SECRET).on("*")
+    @hooks.source("batches", GoCardless(), secret=SECRET, defer=defer).on("*")
     def credit_part(event):
         db.session.add(Credit(payment=event.id, cents=1))
 
