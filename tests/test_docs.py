@@ -34,6 +34,7 @@ class Shipment(db.Model):
     checkout = db.Column(db.String, primary_key=True)
 
 secrets_by_customer = {"acme": "secret"}
+app.config["WEBHOOKS_CI_SECRET"] = "secret"
 app.config.update(WEBHOOKS_SHOPIFY_SECRET="secret", WEBHOOKS_CONNECT_SECRET="secret")
 """
 REGISTER = 'app.register_blueprint(hooks, url_prefix="/webhooks")'
@@ -118,8 +119,12 @@ def test_guarantees(run, monkeypatch):
         send(app, "e", "customer.subscription.created", 1, id="sub", status="incomplete"),
     ]
     assert (statuses, refund.call_count) == ([200] * 5, 1)
+    for action in ("queued", "completed", "in_progress"):
+        job = {"action": action, "workflow_job": {"id": 7}}
+        assert deliver(app.test_client(), "ci", job, type="workflow_job").status_code == 200
     with app.app_context():
         assert names["Subscription"].query.one().status == "active"
+        assert names["Job"].query.one().status == "completed"
 
 
 def test_monitoring(run):

@@ -21,6 +21,7 @@ class Handler:
     patterns: tuple[re.Pattern[str], ...]
     once: KeyOfEvent | None
     latest: KeyOfEvent | None
+    order: KeyOfEvent | None
     #: In seconds. ``None`` leaves it to ``WEBHOOKS_HANDLER_TIMEOUT``.
     timeout: float | None
 
@@ -45,6 +46,8 @@ class Handlers:
     def __init__(self, source: str) -> None:
         self._source = source
         self.by_name: dict[str, Handler] = {}
+        #: By name, the handlers for which we have logged that ``latest=`` has nothing to go by.
+        self.warned: dict[str, object] = {}
 
     def add(
         self,
@@ -53,6 +56,7 @@ class Handlers:
         name: str | None,
         once: KeyOfEvent | None,
         latest: KeyOfEvent | None,
+        order: KeyOfEvent | None,
         timeout: float | None,
     ) -> None:
         name = getattr(function, "__name__", None) if name is None else name
@@ -73,14 +77,15 @@ class Handlers:
                     f"Source {self._source!r} already has a handler named {name!r}. Success is "
                     "recorded by name, so rename one or pass name=."
                 )
-            if (earlier.once, earlier.latest, earlier.timeout) != (once, latest, timeout):
+            options = (once, latest, order, timeout)
+            if (earlier.once, earlier.latest, earlier.order, earlier.timeout) != options:
                 raise ConfigurationError(
                     f"Handler {name!r} is registered twice with different once= or latest=, "
-                    "or another timeout=. Give all its types to one on(), or each registration "
-                    "its own name=."
+                    "or another order= or timeout=. Give all its types to one on(), or each "
+                    "registration its own name=."
                 )
             patterns += earlier.patterns
-        handler = Handler(name, function, patterns, once, latest, timeout)
+        handler = Handler(name, function, patterns, once, latest, order, timeout)
         # Replaced whole, because requests in other threads may be reading it.
         self.by_name = {**self.by_name, name: handler}
 

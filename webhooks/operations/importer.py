@@ -171,4 +171,8 @@ def listed(value: Any) -> list[Any]:
         event.get("created") if isinstance(event, dict) else None for event in events
     ]
     comparable = {type(plain(time)) for time in times} in ({int}, {str})
-    return events[::-1] if comparable and times[0] > times[-1] else events
+    if not comparable:
+        return events
+    # Where the times do not tell, a page that is Stripe's own has the newest first.
+    is_reversed = value.get("object") == "list" if times[0] == times[-1] else times[0] > times[-1]
+    return events[::-1] if is_reversed else events

@@ -1,11 +1,13 @@
 """Calling one handler inside its transaction, unless its ``once`` or ``latest`` key says no."""
 
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from ..model.handlers import KeyOfEvent, require_finished
+from ..model.ranks import rank_of
 from ..model.records import KeyKind, Outcome, Record
 from ..store.transaction import Transaction
+from . import ordering
 from .failures import MissingHandler
 from .once import Key, key_text
 from .source import Source
@@ -37,17 +39,20 @@ def invoke(
         return None if value is None else key_text(value, f"The {option}= key")
 
     resource, intent = key_from(handler.latest, "latest"), key_from(handler.once, "once")
+    rank = rank_of(handler.order(event)) if handler.order and resource is not None else None
     if transaction.session.in_transaction():
         # End the key functions' savepoint, or the handler's rollback() would undo the keys.
         transaction.session.commit()
     if resource is not None:
         latest = Key(KeyKind.LATEST, (*owner, resource), keep_keys)
-        stored = latest.hold(connection)
-        newest = datetime.fromisoformat(stored.decode()) if stored else None
-        if newest and event.occurred_at and event.occurred_at < newest:
+        if rank is not None:
+            is_newest = ordering.advance_by_rank(connection, latest, record, rank)
+        else:
+            if record.occurred_at is None:
+                ordering.warn_of_no_order(source.handlers, name, record)
+            is_newest = ordering.advance_by_time(connection, latest, record)
+        if not is_newest:
             return Outcome.STALE
-        newest = event.occurred_at or newest
-        latest.keep(connection, newest.isoformat().encode() if newest else b"")
     if intent is not None:
         once = Key(KeyKind.INTENT, (*owner, name, intent), keep_keys)
         if once.hold(connection) is not None and not force:

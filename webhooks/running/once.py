@@ -60,6 +60,17 @@ class Key:
             if self.canonical:
                 keys.set_canonical(connection, self.digest, entry, self.canonical)
 
+    def companion(self, connection: Connection) -> bytes | None:
+        """What was last kept beside the result. Call :meth:`hold` first."""
+        with connection.at_home():
+            return keys.companion_of(connection, self.digest)
+
+    def keep_with_companion(self, connection: Connection, result: bytes, companion: bytes) -> None:
+        with connection.at_home():
+            keys.put_with_companion(
+                connection, self.digest, self.kind, self._entry(result), companion
+            )
+
     def _entry(self, result: bytes | None) -> keys.Entry:
         return keys.Entry(self.fingerprint, result, now() + self.ttl)
 

@@ -46,6 +46,7 @@ class Source:
         name: str | None = None,
         once: KeyOfEvent | None = None,
         latest: KeyOfEvent | None = None,
+        order: KeyOfEvent | None = None,
         timeout: float | timedelta | None = None,
     ) -> Callable[[F], F]:
         """Register ``handler(event)`` for events of these types, and return it unchanged.
@@ -57,6 +58,9 @@ class Source:
             for the first only. ``None`` for a key leaves only the event ID to count.
         :param latest: A function of the event. Events that it gives one key run one at a time,
             and one that occurred before another that has been handled is skipped as stale.
+            Of two with the same time, the one that arrived later counts as the newer.
+        :param order: A function of the event, whose value ``latest`` goes by in place of the
+            time: a number, a string, a datetime or a tuple of those. Greater is newer.
         :param timeout: Seconds or a ``timedelta``, above 0. A run that takes longer is rolled
             back and counts as a failure. Default: ``WEBHOOKS_HANDLER_TIMEOUT``.
         """
@@ -64,13 +68,15 @@ class Source:
             raise ConfigurationError(
                 'Give on() the types to handle: @source.on("invoice.paid"), or "*" for all.'
             )
-        for option, key in {"once": once, "latest": latest}.items():
+        for option, key in {"once": once, "latest": latest, "order": order}.items():
             if key is not None and not callable(key):
                 raise ConfigurationError(f"{option}= must be a function of the event, not {key!r}.")
+        if order is not None and latest is None:
+            raise ConfigurationError("order= needs latest=, to say which events are compared.")
         seconds = None if timeout is None else _time_limit(timeout)
 
         def register(function: F) -> F:
-            self.handlers.add(function, types, name, once, latest, seconds)
+            self.handlers.add(function, types, name, once, latest, order, seconds)
             return function
 
         return register

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from ..model.records import WAITING, KeyKind, State, now
 from .columns import to_microseconds
 from .connection import Connection
+from .keys import IS_A_KEY
 from .tables import events, failures, keys
 
 _EVENT_STATES = [state.value for state in State if state is not State.CONFLICT]
@@ -70,7 +71,8 @@ def key_counts(connection: Connection) -> dict[str, int]:
     """Live keys by kind, and the expired ones that wait for ``prune``."""
     by_kind = sa.select(keys.c.kind, sa.func.count()).where(keys.c.expires_at > (moment := now()))
     live = dict(connection.read(by_kind.group_by(keys.c.kind)))
-    expired = connection.read(sa.select(sa.func.count()).where(keys.c.expires_at <= moment))[0][0]
+    past = sa.select(sa.func.count()).where(keys.c.expires_at <= moment, IS_A_KEY)
+    expired = connection.read(past)[0][0]
     return {**{kind.value: live.get(kind, 0) for kind in KeyKind}, "expired": expired}
 
 

@@ -1,20 +1,26 @@
 """Keys under a unique constraint, each with a fingerprint, a result and an expiry."""
 
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from ..model.events import digest
-from ..model.records import now
+from ..model.records import KeyKind, now
 from .connection import Connection
 from .tables import keys
+
+#: False for the second rows that some keys have, which are left out of every count.
+IS_A_KEY = keys.c.kind.in_([kind.value for kind in KeyKind])
 
 _THIS = keys.c.digest == sa.bindparam("key")
 _READ = sa.select(keys.c.fingerprint, keys.c.result, keys.c.expires_at).where(_THIS)
 _READ_LATEST = _READ.with_for_update(read=True)
 _UPDATE = sa.update(keys).where(_THIS)
 _LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
+_COMPANION = "companion"
 
 
 class Entry(NamedTuple):
@@ -88,3 +94,32 @@ def canonical_of(connection: Connection, key: str, entry: Entry) -> str | None:
     query = _READ_LATEST if connection.in_transaction else _READ
     found = connection.read(query, {"key": digest(key, entry.fingerprint)})
     return Entry(*found[0]).fingerprint if found else None
+
+
+def put_with_companion(
+    connection: Connection, key: str, kind: str, entry: Entry, companion: bytes
+) -> None:
+    """Write a claimed key, and a second row that release 0.1.0 does not read, in one statement."""
+    first = {"digest": key, "kind": str(kind), **entry._asdict()}
+    second = first | {"digest": digest(key, _COMPANION), "kind": _COMPANION, "result": companion}
+    values = {f"{name}_{n}": row[name] for n, row in enumerate((first, second)) for name in row}
+    connection.run_prepared(_put_two(connection.core.dialect.name), values)
+
+
+def companion_of(connection: Connection, key: str) -> bytes | None:
+    # A plain read may be stale or conflict; a claim does neither. The row it may add has expired.
+    found = claim(connection, digest(key, _COMPANION), _COMPANION, Entry(None, None, _LONG_AGO))
+    return found.result if found else None
+
+
+@cache
+def _put_two(dialect: str) -> sa.Insert:
+    rows = [
+        {it.name: sa.bindparam(f"{it.name}_{n}", type_=it.type) for it in keys.c} for n in (0, 1)
+    ]
+    if dialect in ("mysql", "mariadb"):
+        insert = mysql.insert(keys).values(rows)
+        return insert.on_duplicate_key_update({it: insert.inserted[it] for it in Entry._fields})
+    upsert = (sqlite.insert(keys) if dialect == "sqlite" else postgresql.insert(keys)).values(rows)
+    changes = {it: upsert.excluded[it] for it in Entry._fields}
+    return upsert.on_conflict_do_update(index_elements=[keys.c.digest], set_=changes)

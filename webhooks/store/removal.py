@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from ..model.records import FINISHED, State, now
 from .connection import Connection
 from .database import Database
+from .keys import IS_A_KEY
 from .search import Position, after_position
 from .tables import events, failures, horizons, keys, pieces
 
@@ -48,8 +49,11 @@ def drop_expired_keys(database: Database) -> Iterator[int]:
         with database.connect() as connection:
             if not (batch := [row.digest for row in connection.read(oldest)]):
                 return
+            drop = sa.delete(keys).where(keys.c.digest.in_(batch), expired)
             with connection.transaction():
-                count = connection.write(sa.delete(keys).where(keys.c.digest.in_(batch), expired))
+                count = connection.write(drop.where(IS_A_KEY))
+                if count < len(batch):
+                    connection.write(drop)
         yield count
 
 
