@@ -16,7 +16,9 @@ from .model.credentials import handles_secrets
 from .model.logs import log
 from .model.settings import Settings
 from .receiving.inbox import Inbox
+from .running.attempt import Surroundings
 from .running.dispatch import Dispatcher
+from .running.jobs import Contexts
 from .running.notify import Notifier
 from .running.source import Source, usable_secrets
 from .store.database import Database
@@ -46,9 +48,10 @@ class Runtime:
             with self._opening:
                 if self._inbox is None:
                     database = open_database(self.app, self._db, self.settings)
-                    notifier = Notifier(self.app)
-                    dispatcher = Dispatcher(database, self.settings, notifier, self._event_context)
-                    self._inbox = Inbox(database, dispatcher)
+                    app = self.app
+                    contexts = Contexts(self._event_context, app.app_context, has_request_context)
+                    around = Surroundings(database, self.settings, Notifier(app), contexts)
+                    self._inbox = Inbox(database, Dispatcher(around))
         return self._inbox
 
     @property

@@ -1,8 +1,12 @@
+from itertools import islice
+from types import SimpleNamespace
+
 import pytest
 import sqlalchemy as sa
 
 from benchmarks.stock import fill
 from webhooks.model.records import Selection, State, now
+from webhooks.operations.feed import Feed
 from webhooks.runtime import runtimes
 from webhooks.store import removal, search
 
@@ -17,7 +21,9 @@ def listing(state, newest_first=False, **filters):
 
 
 def due(database):
-    return sum(map(len, search.due(database, ["stripe"], now())))
+    feed = Feed([SimpleNamespace(name="stripe")])
+    with database.connect() as connection:
+        return len({job.key for job in islice(iter(lambda: feed.take(connection), None), EVENTS)})
 
 
 def prune(database):

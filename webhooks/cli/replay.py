@@ -10,7 +10,7 @@ from ..model.text import counted
 from ..operations.export_format import export_line
 from ..operations.importer import Importer
 from ..operations.json_stream import documents
-from ..operations.replay import replay_one
+from ..operations.replay import replay_each
 from ..running.plans import Plan, replay_plan
 from ..runtime import Runtime
 from ..store import events
@@ -88,10 +88,7 @@ def replay(
     records = terminal.tracked(
         chosen(runtime, selection), "Replaying", lambda: count(runtime, selection)
     )
-    reports = (
-        replay_one(runtime.dispatcher, runtime.sources[record.source], record, plan, dry_run)
-        for record in records
-    )
+    reports = replay_each(runtime.dispatcher, runtime.sources, records, plan, dry_run)
     print_reports(
         reports, as_json=as_json, name_skipped=bool(selection.ids), nothing="Nothing to replay."
     )

@@ -10,24 +10,30 @@ import click
 
 from ..model.logs import log
 from ..model.text import counted
-from ..operations.worker import Worker
+from ..operations.worker import TooManyAbandoned, Worker
 from ..runtime import Runtime
 from . import terminal
 from .command import examples
+from .filters import source_option, sources_named
 
 
 @click.command(epilog=examples("work", "work --concurrency 4", "work --burst    # from cron"))
 @click.option("--concurrency", default=1, type=click.IntRange(1), help="Threads. Default 1.")
 @click.option("--burst", is_flag=True, help="Exit when nothing is due.")
-def work(runtime: Runtime, concurrency: int, burst: bool) -> None:
+@source_option
+def work(runtime: Runtime, source: tuple[str, ...], concurrency: int, burst: bool) -> None:
     """Run pending and failed events as they fall due, and prune every hour.
 
     Any number may run, on any hosts. SIGTERM lets the current events finish.
     """
-    worker = Worker(runtime.dispatcher, runtime.sources, runtime.app.app_context, burst)
+    sources = {name: runtime.sources[name] for name in sources_named(runtime, source)}
+    worker = Worker(runtime.dispatcher, sources, burst)
     with _visible_log(), _stopped_by_signals(worker.stopping):
-        terminal.note(f"Working on {', '.join(runtime.sources)}.")
-        worker.run(concurrency)
+        terminal.note(f"Working on {', '.join(sources)}.")
+        try:
+            worker.run(concurrency)
+        except TooManyAbandoned as error:
+            raise click.ClickException(str(error)) from None
     if worker.failed:
         raise click.ClickException(f"{counted(len(worker.failed), 'event')} failed.")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..model.records import Record, Selection
 from ..model.text import counted
 from ..model.verdicts import Report
-from ..operations.replay import replay_one
+from ..operations.replay import replay_each
 from ..running.plans import replay_plan
 from ..runtime import Runtime
 from ..store import counts, search
@@ -52,8 +52,8 @@ def tally(reports: Iterable[Report]) -> Counter[str]:
 
 
 def replay(runtime: Runtime, record: Record) -> Report:
-    source = runtime.sources[record.source]
-    return replay_one(runtime.dispatcher, source, record, replay_plan("dashboard"))
+    (report,) = replay_each(runtime.dispatcher, runtime.sources, [record], replay_plan("dashboard"))
+    return report
 
 
 def replay_group(runtime: Runtime, cause: counts.Cause) -> Counter[str]:

@@ -7,6 +7,7 @@ from .records import Record
 from .text import printable, printable_lines
 
 log = logging.getLogger("webhooks")
+_STACK = "webhooks_stack"
 
 
 def _neutralise(record: logging.LogRecord) -> bool:
@@ -15,6 +16,8 @@ def _neutralise(record: logging.LogRecord) -> bool:
         # Formatters print exc_text when it is set; error trackers still get exc_info.
         traceback = logging.Formatter().formatException(record.exc_info)
         record.exc_text = textwrap.indent(printable_lines(traceback), "    ")
+    if stack := vars(record).pop(_STACK, None):
+        record.stack_info = textwrap.indent(printable_lines(stack.rstrip()), "    ")
     return True
 
 
@@ -27,7 +30,12 @@ def fields(source: str, outcome: str, event_id: str | None = None) -> dict[str, 
 
 
 def log_event(
-    level: int, record: Record, outcome: str, detail: str = "", error: BaseException | None = None
+    level: int,
+    record: Record,
+    outcome: str,
+    detail: str = "",
+    error: BaseException | None = None,
+    stack: str = "",
 ) -> None:
     if log.isEnabledFor(level):
         log.log(
@@ -35,5 +43,5 @@ def log_event(
             "%s event %r: %s",
             *(record.source, record.id, detail or outcome),
             exc_info=error,
-            extra=fields(record.source, outcome, record.id),
+            extra={**fields(record.source, outcome, record.id), _STACK: stack},
         )

@@ -75,6 +75,10 @@ class Record:
     #: Rises with every change. A write that expects an older version changes nothing.
     version: int = 0
     attempts: int = 0
+    #: How many of the attempts only waited, after ``Retry`` or for a busy key.
+    waits: int = 0
+    #: When the present run of such attempts began.
+    waiting_since: datetime | None = None
     #: Set while an attempt is open. If no one holds the event's lock, that attempt crashed.
     started_at: datetime | None = None
     due_at: datetime | None = None

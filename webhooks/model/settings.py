@@ -21,6 +21,13 @@ def duration(value: object, name: str) -> timedelta:
     return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
 
+def seconds_above_zero(value: object, name: str) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if isinstance(value, bool) or not seconds > 0:
+        raise ConfigurationError(f"{name} must be seconds or a timedelta above 0, not {value!r}.")
+    return seconds
+
+
 def _count(value: object, name: str) -> int:
     number = _number(value)
     if not (number >= 1 and number.is_integer()):
@@ -50,6 +57,8 @@ class Settings:
     keep_payloads: timedelta = timedelta(days=30)
     keep_ids: timedelta = timedelta(days=120)
     max_body_bytes: int | None = None
+    #: In seconds.
+    handler_timeout: float | None = None
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
@@ -64,6 +73,15 @@ class Settings:
     def wait_after(self, attempts: int) -> timedelta:
         base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
         return timedelta(seconds=backoff(attempts, base, cap))
+
+    @property
+    def longest_wait(self) -> timedelta:
+        """How long an event that always fails takes to use up its attempts, at most."""
+        base, cap = self.retry_base.total_seconds(), self.retry_cap.total_seconds()
+        doubling = min(self.max_attempts - 1, 64)
+        seconds = sum(longest_backoff(n + 1, base, cap) for n in range(doubling))
+        seconds += (self.max_attempts - 1 - doubling) * longest_backoff(doubling, base, cap)
+        return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
     def problems(self) -> Iterator[str]:
         """Warnings about settings that are valid but could let a handler take effect twice."""
@@ -91,5 +109,6 @@ _FIELDS: list[tuple[str, str, Any]] = [
         "keep_payloads": duration,
         "keep_ids": duration,
         "max_body_bytes": _count,
+        "handler_timeout": seconds_above_zero,
     }.items()
 ]

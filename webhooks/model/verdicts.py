@@ -16,6 +16,7 @@ class Verdict(StrEnum):
     NOT_YET = "not yet"
     NOT_QUEUED = "not queued"
     FAILED = "failed"
+    UNAVAILABLE = "unavailable"
 
     # These come only from commands and the dashboard.
     RAN = "ran"

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from ..model.records import State, now
+from ..model.records import Record, State, now
 from ..model.settings import Settings
 from ..model.text import counted, span
-from ..store import counts, removal
+from ..store import counts, due, removal
 from ..store.database import Database
 
 #: How long past its due time an event may wait before that means that no worker is running.
 OVERDUE_AFTER = timedelta(minutes=10)
+#: How long an attempt may run before it is taken to hang.
+HUNG_AFTER = timedelta(minutes=1)
+_MOST_HUNG = 10
 
 
 def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
@@ -20,6 +23,11 @@ def problems(database: Database, settings: Settings, sources: Sequence[str]) -> 
         overdue = {
             name: counts.due_before(connection, name, now() - OVERDUE_AFTER) for name in sources
         }
+        hung = [
+            record
+            for name in sources
+            for record in due.open_since(connection, name, now() - HUNG_AFTER, _MOST_HUNG)
+        ]
         unpruned = removal.anything_older(
             connection,
             sources,
@@ -35,8 +43,18 @@ def problems(database: Database, settings: Settings, sources: Sequence[str]) -> 
         if overdue[name]:
             late = f"{counted(overdue[name], 'event')} overdue by more than {span(OVERDUE_AFTER)}"
             yield f"{name}: {late}. Is `work` running?"
+    yield from map(_hanging, hung)
     if unpruned:
         yield "Pruning is overdue. Run `work`, or `prune` on a schedule."
+
+
+def _hanging(record: Record) -> str:
+    left = (name for name, outcome in record.handlers.items() if not outcome.settled)
+    return (
+        f"{record.source}: handler {next(left, '')!r} began on event {record.id!r} "
+        f"{span(now() - (record.started_at or now()))} ago and has not ended. The log has its "
+        "stack, unless its process died. Give it a timeout=."
+    )
 
 
 def _with_grace(keep: timedelta) -> timedelta:

@@ -19,7 +19,7 @@ from ..running.source import Source
 from ..store import removal, search
 from .export_format import is_export, read_export
 from .json_stream import Broken, Document
-from .replay import replay_one
+from .replay import replay_each
 from .signer import composed
 
 _EVENTS_A_COMMIT = 200
@@ -137,15 +137,17 @@ class Importer:
             receipts = self.inbox.admit([each.arrival for each in admitted])
             conflicts = [receipt.verdict is Verdict.CONFLICT for receipt in receipts]
             known = self._stored(admitted)
+        runnable = []
         for each, is_conflict in zip(admitted, conflicts, strict=True):
             record = known.get(each.record.key, each.record)
             if is_conflict:
                 detail = "another event has this ID and different content"
                 yield Report(replace(record, state=State.CONFLICT), Verdict.CONFLICT, detail)
-                continue
-            source, content = each.arrival.source, each.record.content
-            dispatcher = self.inbox.dispatcher
-            yield replay_one(dispatcher, source, record, self.plan, self.dry_run, content)
+            else:
+                runnable.append((record, each.record.content))
+        records, spares = [it for it, _ in runnable], {it.key: spare for it, spare in runnable}
+        dispatcher = self.inbox.dispatcher
+        yield from replay_each(dispatcher, self.sources, records, self.plan, self.dry_run, spares)
 
     def _would_conflict(self, each: _Candidate, known: Mapping[str, Record]) -> bool:
         first = known.get(each.record.key)

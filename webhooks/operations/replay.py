@@ -1,32 +1,51 @@
 """Running stored events again, for the command line and the dashboard alike."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
 from ..errors import InProgress
 from ..model.records import Content, Record, State
 from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
+from ..running.jobs import Job
 from ..running.plans import Plan
 from ..running.source import Source
+from ..running.transitions import Result
+
+_PAGE = 50
 
 
-def replay_one(
+def replay_each(
     dispatcher: Dispatcher,
-    source: Source,
-    record: Record,
+    sources: Mapping[str, Source],
+    records: Iterable[Record],
     plan: Plan,
     dry_run: bool = False,
-    content: Content | None = None,
-) -> Report:
-    """``record`` is from a listing. ``content`` stands in for a pruned payload."""
-    names = plan.handlers(source, record)
+    spares: Mapping[str, Content | None] | None = None,
+) -> Iterator[Report]:
+    """``records`` are from a listing. ``spares``, by key, stand in for pruned payloads."""
+    remaining = iter(records)
+    while page := list(islice(remaining, _PAGE)):
+        jobs = [Job(sources[it.source], it.key, plan, (spares or {}).get(it.key)) for it in page]
+        reports = [_without_running(*each, dry_run) for each in zip(page, jobs, strict=True)]
+        to_run = [job for job, report in zip(jobs, reports, strict=True) if report is None]
+        with dispatcher.hold() as held:
+            results = dispatcher.run_each(held, to_run)
+            for record, report in zip(page, reports, strict=True):
+                yield report or _report(record, plan, next(results))
+
+
+def _without_running(record: Record, job: Job, dry_run: bool) -> Report | None:
+    names = job.plan.handlers(job.source, record)
     if not names:
-        return _skipped(record, plan)
-    if record.pruned and not content:
+        return _skipped(record, job.plan)
+    if record.pruned and not job.spare:
         return _pruned(record)
-    if dry_run:
-        return Report(record, Verdict.WOULD_RUN, handlers=names)
-    try:
-        result = dispatcher.process(source, record.key, plan, content)
-    except InProgress:
+    return Report(record, Verdict.WOULD_RUN, handlers=names) if dry_run else None
+
+
+def _report(record: Record, plan: Plan, result: Result | InProgress | None) -> Report:
+    if isinstance(result, InProgress):
         return busy(record)
     if result is None or result.record.pruned:
         return _pruned(record)

@@ -1,105 +1,206 @@
 """Running the events that are due. Any number of workers may, on any hosts."""
 
-import random
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
-from ..errors import InProgress
+from ..errors import InProgress, WebhooksError
 from ..model.backoff import backoff
 from ..model.logs import log
-from ..model.records import now
+from ..model.text import counted
 from ..running.dispatch import Dispatcher
-from ..running.plans import DUE
+from ..running.jobs import Job
 from ..running.source import Source
-from ..store import search
+from ..running.transitions import Result
+from ..store import due
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
+from ..store.holding import HeldConnection
 from . import retention
+from .feed import POLL_SECONDS, Feed
 
-_POLL_SECONDS = 0.5
+#: Each thread that is stuck in a handler keeps its memory and its sockets.
+MAX_ABANDONED = 20
 _OUTAGES_IN_A_BURST = 4
+_SECONDS_BETWEEN_CLOCK_CHECKS = 30
+_TICK = 0.05
+
+
+class TooManyAbandoned(WebhooksError):
+    """Only a new process can be rid of the threads."""
+
+
+@dataclass
+class _Hand:
+    """The work of one thread."""
+
+    is_done: bool = False
+    #: Its handler has timed out, and another thread has its place.
+    is_abandoned: bool = False
+    following: Job | None = None
+
+
+@dataclass
+class _Chore:
+    name: str
+    seconds_between: float
+    do: Callable[[], None]
+    due_at: float = 0
 
 
 @dataclass
 class Worker:
     dispatcher: Dispatcher
     sources: Mapping[str, Source]
-    thread_context: Callable[[], AbstractContextManager[object]]
     burst: bool = False
     #: Set it to finish the current events and return.
     stopping: threading.Event = field(default_factory=threading.Event)
     #: In a burst, the keys of events whose last attempt failed.
     failed: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self._feed = Feed(self.sources.values())
+        self._hands: list[_Hand] = []
+        self._abandoned: list[threading.Thread] = []
+        self._rescues: set[Future[Result]] = set()
+        self._error: BaseException | None = None
+        self._lock = threading.Lock()
+
     def run(self, concurrency: int) -> None:
-        with ThreadPoolExecutor(concurrency, "webhooks-worker") as pool:
-            threads = [pool.submit(self._work) for _ in range(concurrency)]
-            try:
-                prune_at = 0.0
-                while not self.stopping.is_set():
-                    ended, running = wait(threads, _POLL_SECONDS, FIRST_EXCEPTION)
-                    for thread in ended:
-                        thread.result()
-                    if time.monotonic() >= prune_at:
-                        self._prune()
-                        prune_at = time.monotonic() + retention.INTERVAL.total_seconds()
-                    if not running:
-                        return
+        clocks = _Chore("Checking clocks", _SECONDS_BETWEEN_CLOCK_CHECKS, self._correct_for_clocks)
+        chores = [clocks, _Chore("Pruning", retention.INTERVAL.total_seconds(), self._prune)]
+        self._do_if_due(clocks)
+        try:
+            for _ in range(concurrency):
+                self._start_hand()
+            while not self.stopping.wait(_TICK):
+                for chore in chores:
+                    self._do_if_due(chore)
+                if not self._is_busy():
+                    break
+            else:
                 log.info("Stopping once the current events are finished.")
-            finally:
-                self.stopping.set()
+        finally:
+            self.stopping.set()
+            while self._is_busy():
+                time.sleep(_TICK)
+        if self._error:
+            raise self._error
 
-    def _work(self) -> None:
+    def _is_busy(self) -> bool:
+        with self._lock:
+            return bool(self._rescues) or not all(hand.is_done for hand in self._hands)
+
+    def _start_hand(self) -> None:
+        self._hands.append(hand := _Hand())
+        # A daemon, so that a thread that never returns cannot keep the process alive.
+        threading.Thread(None, self._work, "webhooks-worker", (hand,), daemon=True).start()
+
+    def _stop_with(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self.stopping.set()
+
+    def _work(self, hand: _Hand) -> None:
+        try:
+            with self.dispatcher.contexts.for_thread():
+                self._work_through_outages(hand)
+        except BaseException as error:
+            if not hand.is_abandoned:
+                self._stop_with(error)
+        finally:
+            hand.is_done = True
+
+    def _work_through_outages(self, hand: _Hand) -> None:
         outages = 0
-        with self.thread_context():
-            while not self.stopping.is_set():
-                try:
-                    progressed, outages = self._run_due(), 0
-                except DATABASE_ERRORS as error:
-                    outages += 1
-                    if self.burst and outages > _OUTAGES_IN_A_BURST:
-                        raise
-                    log.warning("The database is unavailable; retrying: %s", describe(error))
-                    self.stopping.wait(backoff(outages, 0.2, 5))
-                    continue
-                if not progressed:
-                    if self.burst:
-                        return
-                    self.stopping.wait(_POLL_SECONDS)
+        while not (self.stopping.is_set() or hand.is_abandoned):
+            try:
+                with self.dispatcher.hold() as held:
+                    while job := self._next_job(hand, held):
+                        self._run(hand, held, job)
+                        outages = 0
+            except DATABASE_ERRORS as error:
+                outages += 1
+                if self.burst and outages > _OUTAGES_IN_A_BURST:
+                    raise
+                log.warning("The database is unavailable; retrying: %s", describe(error))
+                self._feed.note_progress()
+                self.stopping.wait(backoff(outages, 0.2, 5))
+                continue
+            if self.burst:
+                return
+            outages = 0
+            self.stopping.wait(POLL_SECONDS)
 
-    def _run_due(self) -> bool:
-        """One pass over all that is due now. Says whether it changed anything."""
-        progressed = False
-        for page in search.due(self.dispatcher.database, list(self.sources), now()):
-            page.reverse()
-            shuffled = False
-            while page and not self.stopping.is_set():
-                source, key = page.pop()
-                try:
-                    result = self.dispatcher.process(self.sources[source], key, DUE)
-                except InProgress:
-                    continue
-                if result and result.changed:
-                    progressed = True
-                    if self.burst:
-                        (self.failed.add if result.errors else self.failed.discard)(key)
-                elif not shuffled:
-                    # Another worker is on the same page. In step, we would meet at every event.
-                    random.shuffle(page)
-                    shuffled = True
-            if self.stopping.is_set():
-                break
-        return progressed
+    def _next_job(self, hand: _Hand, held: HeldConnection) -> Job | None:
+        job, hand.following = hand.following, None
+        if job and job.opened:  # its attempt has been counted, so it runs even if we are stopping
+            return job
+        if self.stopping.is_set() or hand.is_abandoned:
+            return None
+        return job or self._feed.take(held.get())
+
+    def _run(self, hand: _Hand, held: HeldConnection, job: Job) -> None:
+        def following() -> Job | None:
+            if not self.stopping.is_set():
+                hand.following = hand.following or self._feed.take_if_ready()
+            return hand.following
+
+        job.following, job.on_abandon = following, partial(self._abandon, hand)
+        try:
+            result = self.dispatcher.run(held, job)
+        except InProgress:
+            return
+        except (SystemExit, asyncio.CancelledError):
+            log.exception("A callback or a signal's receiver tried to end the worker")
+            return
+        if result and not hand.is_abandoned:
+            self._note(result)
+
+    def _note(self, result: Result) -> None:
+        if result.changed:
+            self._feed.note_progress()
+            if self.burst:
+                (self.failed.add if result.errors else self.failed.discard)(result.record.key)
+
+    def _abandon(self, hand: _Hand, thread: threading.Thread, rescue: Future[Result]) -> None:
+        with self._lock:
+            self._abandoned = [*filter(threading.Thread.is_alive, self._abandoned), thread]
+            if len(self._abandoned) >= MAX_ABANDONED:
+                stuck = counted(len(self._abandoned), "thread")
+                self._stop_with(TooManyAbandoned(f"{stuck} hung in handlers. Restart the worker."))
+            if hand.is_abandoned:  # a later handler of the same event has timed out too
+                return
+            hand.is_abandoned = True
+            self._hands = [each for each in self._hands if each is not hand]
+            self._rescues.add(rescue)
+            self._start_hand()
+        rescue.add_done_callback(self._rescued)
+
+    def _rescued(self, rescue: Future[Result]) -> None:
+        if not rescue.exception():
+            self._note(rescue.result())
+        with self._lock:
+            self._rescues.discard(rescue)
+
+    def _do_if_due(self, chore: _Chore) -> None:
+        if time.monotonic() >= chore.due_at:
+            try:
+                chore.do()
+            except DATABASE_ERRORS as error:
+                log.warning("%s failed, and will be tried again: %s", chore.name, describe(error))
+            chore.due_at = time.monotonic() + chore.seconds_between
+
+    def _correct_for_clocks(self) -> None:
+        with self.dispatcher.database.connect() as connection:
+            if number := due.correct_for_clocks(connection, list(self.sources)):
+                log.warning("A clock has been ahead. Made %s due now.", counted(number, "event"))
 
     def _prune(self) -> None:
         dispatcher = self.dispatcher
-        try:
-            for _ in retention.prune(dispatcher.database, dispatcher.settings, list(self.sources)):
-                if self.stopping.is_set():
-                    return
-        except DATABASE_ERRORS as error:
-            log.warning("Pruning failed, and will be tried again later: %s", describe(error))
+        for _ in retention.prune(dispatcher.database, dispatcher.settings, list(self.sources)):
+            if self.stopping.is_set():
+                return

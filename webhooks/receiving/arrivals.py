@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from ..errors import CallbackFailed, NotAnEvent
+from ..errors import CallbackFailed, NotAnEvent, Unavailable
 from ..model import exact_json
 from ..model.credentials import Secret, is_credential, storable
 from ..model.events import Event, Headers, event_key
@@ -27,7 +27,7 @@ from ..providers.kit.payloads import as_text, payload_digest
 from ..running.source import Source
 
 MAX_ID_LENGTH = 1024
-MAX_NAME_LENGTH = 255
+MAX_TYPE_OR_TENANT_LENGTH = 255
 
 _TOO_DEEP = f"the payload is nested more than {MAX_NESTING} deep"
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -149,7 +149,7 @@ def arrival(
         raise
     except Exception as error:
         raise NotAnEvent(f"the payload cannot be read ({type(error).__name__})") from error
-    _check_length("tenant", tenant or "", MAX_NAME_LENGTH)
+    _check_length("tenant", tenant or "", MAX_TYPE_OR_TENANT_LENGTH)
     key = event_key(source.name, tenant, parsed.id)
     return Arrival(source, parsed, tenant, key, digest, received_at, headers, defect)
 
@@ -168,7 +168,7 @@ def without_credentials(
 def _parse(provider: Provider, delivery: Delivery) -> list[ParsedEvent | Defect]:
     try:
         elements = list(islice(provider.parse(delivery), MAX_BATCH + 1))
-    except NotAnEvent:
+    except (NotAnEvent, Unavailable):
         raise
     except Exception as error:
         raise NotAnEvent(f"the body cannot be read as an event ({type(error).__name__})") from error
@@ -182,7 +182,7 @@ def _checked(parsed: ParsedEvent) -> ParsedEvent:
     if not event_id:
         raise NotAnEvent("the event has no ID")
     _check_length("ID", event_id, MAX_ID_LENGTH)
-    _check_length("type", event_type, MAX_NAME_LENGTH)
+    _check_length("type", event_type, MAX_TYPE_OR_TENANT_LENGTH)
     if occurred_at and occurred_at.tzinfo is not UTC:
         occurred_at = occurred_at.replace(tzinfo=occurred_at.tzinfo or UTC).astimezone(UTC)
     return ParsedEvent(event_id, event_type, parsed.payload, occurred_at)
@@ -196,7 +196,7 @@ def _check_length(what: str, text: str, limit: int) -> None:
 def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
     found = _ask("tenant", function, each, each.record())
     tenant = "" if found is None else str(found)
-    _check_length("tenant", tenant, MAX_NAME_LENGTH)
+    _check_length("tenant", tenant, MAX_TYPE_OR_TENANT_LENGTH)
     return tenant or None
 
 

@@ -11,6 +11,7 @@ from ..model.logs import fields, log
 from ..model.records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, State, now
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
+from ..running.jobs import Job
 from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
 from ..running.transitions import Result
@@ -51,6 +52,8 @@ class Inbox:
         for arrival, receipt in zip(arrivals, receipts, strict=True):
             if receipt.verdict is Verdict.DUPLICATE:
                 self._notifier.duplicate(arrival.source, arrival.parsed.id, arrival.record)
+        if any(receipt.verdict is Verdict.UNAVAILABLE for receipt in receipts):
+            raise Unavailable("a handler was cut off, and its failure is recorded")
         return _enqueue(arrivals, receipts)
 
     def admit(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
@@ -115,17 +118,19 @@ class Inbox:
         self, held: HeldConnection, arrivals: Sequence[Arrival], admitted: list[Receipt]
     ) -> Iterator[Receipt]:
         """Run the handlers that are left, once for each event however often the batch holds it."""
-        settled: dict[str, Receipt] = {}
+        firsts: dict[str, tuple[Arrival, Receipt]] = {}
+        for arrival, receipt in zip(arrivals, admitted, strict=True):
+            if receipt.verdict is not Verdict.CONFLICT:
+                firsts.setdefault(arrival.key, (arrival, receipt))
+        settled = {key: receipt for key, (_, receipt) in firsts.items()}
+        if unfinished := [pair for pair in firsts.values() if _needs_running(*pair)]:
+            settled |= self._resume(held, unfinished)
         for arrival, receipt in zip(arrivals, admitted, strict=True):
             if receipt.verdict is Verdict.CONFLICT:
                 yield receipt
-            elif arrival.key in settled:
-                yield settled[arrival.key]._replace(verdict=Verdict.DUPLICATE)
             else:
-                if receipt.state and _needs_running(arrival, receipt):
-                    held.end_event()
-                    receipt = self._resume(held.get(), arrival, receipt.state)
-                yield settled.setdefault(arrival.key, receipt)
+                yield settled[arrival.key]
+                settled[arrival.key] = settled[arrival.key]._replace(verdict=Verdict.DUPLICATE)
 
     def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
         if seen.digest == arrival.digest or provider_sees_no_difference(connection, arrival):
@@ -135,22 +140,30 @@ class Inbox:
         self._notifier.conflict(connection, arrival.source, record)
         return True
 
-    def _resume(self, connection: Connection, arrival: Arrival, state: State) -> Receipt:
-        """An event that is stored already, and may have handlers left to run."""
-        source, key = arrival.source, arrival.key
-        content = arrival.record().content if state is State.IGNORED else None
-        try:
-            if source.defer:
-                result = self.dispatcher.requeue(connection, source, key, content)
+    def _resume(
+        self, held: HeldConnection, unfinished: list[tuple[Arrival, Receipt]]
+    ) -> Iterator[tuple[str, Receipt]]:
+        """By key, for events that are stored already and have handlers left to run."""
+        jobs = [
+            Job(
+                it.source,
+                it.key,
+                REDELIVERY,
+                it.record().content if was.state is State.IGNORED else None,
+            )
+            for it, was in unfinished
+        ]
+        held.end_event()
+        results = self.dispatcher.requeue_each if jobs[0].source.defer else self.dispatcher.run_each
+        for (arrival, _), result in zip(unfinished, results(held, jobs), strict=True):
+            if result is None:
+                raise Unavailable(_VANISHED)
+            if isinstance(result, InProgress):
+                yield arrival.key, self._busy(held.get(), arrival)
+            elif not result.ran and result.record.state in FINISHED:
+                yield arrival.key, Receipt(Verdict.DUPLICATE, result.record.state)
             else:
-                result = self.dispatcher.attempt(connection, source, key, REDELIVERY, content)
-        except InProgress:
-            return self._busy(connection, arrival)
-        if result is None:
-            raise Unavailable(_VANISHED)
-        if not result.ran and result.record.state in FINISHED:
-            return Receipt(Verdict.DUPLICATE, result.record.state)
-        return _receipt(result)
+                yield arrival.key, _receipt(result)
 
     def _busy(self, connection: Connection, arrival: Arrival) -> Receipt:
         seen = events.glances(connection, [arrival.key]).get(arrival.key)
@@ -203,8 +216,9 @@ def provider_sees_no_difference(connection: Connection, arrival: Arrival) -> boo
 
 def _receipt(result: Result) -> Receipt:
     state = result.record.state
-    if result.raised(Outcome.FAILED):
-        return Receipt(Verdict.FAILED, state)
+    if errors := result.raised(Outcome.FAILED):
+        is_outage = any(isinstance(error, Unavailable) for error in errors)
+        return Receipt(Verdict.UNAVAILABLE if is_outage else Verdict.FAILED, state)
     if result.raised(Outcome.RETRY):
         return Receipt(Verdict.NOT_YET, state, result.retry_after)
     return Receipt(Verdict.ACCEPTED, state)

@@ -1,23 +1,21 @@
-"""Running an event's handlers. Deliveries, workers, replays and the dashboard all come here."""
+"""Deciding whether an event runs. Deliveries, workers, replays and the dashboard all come here."""
 
-import logging
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
+from itertools import islice
 
-from ..errors import Unavailable
-from ..model.logs import log_event
-from ..model.records import WAITING, Content, Outcome, Record, State, now
-from ..model.settings import Settings
-from ..store import events
+from ..errors import InProgress
+from ..model.records import WAITING, Record, State, now
+from ..store import chaining, events
 from ..store.connection import Connection
-from ..store.database import Database
+from ..store.holding import HeldConnection
 from . import transitions
-from .failures import ProcessDied, failure_of, outcome_of, summary
-from .invocation import invoke
-from .notify import Notifier
+from .attempt import Attempt, Surroundings
+from .failures import ProcessDied, failure_of
+from .jobs import Job, Opening
 from .plans import REDELIVERY, Plan
 from .source import Source
 from .transitions import Result
@@ -25,22 +23,53 @@ from .transitions import Result
 # Where locks end with a commit, an attempt holds none between being counted and its first
 # handler. Others stay out for this long after it starts, or each would count an attempt.
 _HEAD_START = timedelta(seconds=0.1)
+_PAGE = 50
 
 
-@dataclass(frozen=True)
 class Dispatcher:
-    database: Database
-    settings: Settings
-    notifier: Notifier
-    #: Gives one event the context in which its handlers expect to run.
-    event_context: Callable[[], AbstractContextManager[object]]
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self.database, self.settings, self.notifier, self.contexts = around
 
-    def process(
-        self, source: Source, key: str, plan: Plan, content: Content | None = None
-    ) -> Result | None:
-        """:meth:`attempt`, in a context and on a connection of its own."""
-        with self.event_context(), self.database.connect() as connection:
-            return self.attempt(connection, source, key, plan, content)
+    def hold(self) -> HeldConnection:
+        """A connection for running many events."""
+        return HeldConnection(self.database, background=not self.contexts.in_request())
+
+    def process(self, source: Source, key: str, plan: Plan) -> Result | None:
+        """:meth:`run`, on a connection of its own."""
+        with HeldConnection(self.database) as held:
+            return self.run(held, Job(source, key, plan))
+
+    def run(self, held: HeldConnection, job: Job) -> Result | None:
+        """Run what the job's plan calls for. ``None`` if there is no such event.
+
+        Raises :class:`InProgress`.
+        """
+        with self.contexts.for_event():
+            try:
+                connection = held.get()
+                with connection.lock(job.key):
+                    return self._attempt(connection, job)
+            finally:
+                held.end_event()
+
+    def run_each(
+        self, held: HeldConnection, jobs: Iterable[Job]
+    ) -> Iterator[Result | InProgress | None]:
+        """:meth:`run` for each, reading their rows a page at a time."""
+        remaining = iter(jobs)
+        while page := list(islice(remaining, _PAGE)):
+            if len(page) > 1:
+                fetched = events.fetch(held.get(), [job.key for job in page])
+                for job, following in zip(page, [*page[1:], None], strict=True):
+                    job.fetched = fetched.get(job.key)
+                    if following and following.key != job.key:
+                        job.following = lambda following=following: following  # type: ignore[misc]
+            for job in page:
+                try:
+                    yield self.run(held, job)
+                except InProgress as refusal:
+                    yield refusal
 
     def first_attempt(
         self, connection: Connection, source: Source, record: Record
@@ -52,68 +81,79 @@ class Dispatcher:
             if not events.add(connection, record, durable=False):
                 return None
             self.notifier.stored(connection, source, record)
-            return self._run(connection, source, record, list(record.handlers))
+            job, opening = Job(source, record.key, REDELIVERY), Opening(record, [*record.handlers])
+            return Attempt(self._around, job, opening).run(connection)
 
-    def attempt(
-        self,
-        connection: Connection,
-        source: Source,
-        key: str,
-        plan: Plan,
-        content: Content | None = None,
-    ) -> Result | None:
-        """Run what ``plan`` calls for. ``None`` if there is no such event.
+    def requeue_each(
+        self, held: HeldConnection, jobs: Iterable[Job]
+    ) -> Iterator[Result | InProgress | None]:
+        """For a deferred source: make dead or ignored events due, if a handler is left to run."""
+        for job in jobs:
+            try:
+                yield self._requeue(held.get(), job)
+            except InProgress as refusal:
+                yield refusal
 
-        ``content`` stands in for a pruned payload. Raises :class:`InProgress`.
-        """
-        with connection.lock(key):
-            record = self._load(connection, key, plan)
+    def _requeue(self, connection: Connection, job: Job) -> Result | None:
+        with connection.lock(job.key):
+            record = events.load(connection, job.key)
             if record is None:
                 return None
-            if not plan.covers(record):
-                return Result(record, changed=False)
-            if transitions.keeps_crashing(record, self.settings):
-                buried = self._bury(connection, source, record)
-                if not plan.covers(record):
-                    return buried
-            names = plan.handlers(source, record)
-            if names and (record.content or content):
-                transitions.reopen(record, names, plan)
-                transitions.open_attempt(record, self.settings)
-                with events.changing(connection, record, durable=False):
-                    events.save(connection, record, content)
-                return self._run(connection, source, record, names, plan.force)
-            result = Result(record, changed=record.state in WAITING and not (names or plan.handler))
-            if result.changed:  # it would stay due for ever
-                transitions.conclude(record, result, self.settings)
-                with events.changing(connection, record):
-                    events.save(connection, record)
-                self.notifier.attempted(connection, source, result)
-            return result
-
-    def requeue(
-        self, connection: Connection, source: Source, key: str, content: Content | None
-    ) -> Result | None:
-        """For a deferred source: make a dead or ignored event due, if a handler is left to run."""
-        with connection.lock(key):
-            record = events.load(connection, key)
-            if record is None:
-                return None
-            if names := REDELIVERY.handlers(source, record):
-                transitions.reopen(record, names, REDELIVERY)
+            if names := job.plan.handlers(job.source, record):
+                transitions.reopen(record, names, job.plan)
                 transitions.end(record, State.PENDING)
                 record.due_at = now()
                 with events.changing(connection, record):
-                    events.save(connection, record, content)
+                    events.save(connection, record, job.spare)
             return Result(record)
 
-    def _load(self, connection: Connection, key: str, plan: Plan) -> Record | None:
-        record = events.load(connection, key)
+    def _attempt(self, connection: Connection, job: Job) -> Result | None:
+        opening = job.opened
+        if opening is None and (quick := job.quick_opening(self.settings)):
+            with suppress(events.Superseded):  # the row has changed, so read it again
+                opening = self._open(connection, job, quick)
+        if opening is None:
+            record = self._load(connection, job)
+            if record is None:
+                return None
+            if not job.plan.covers(record):
+                return Result(record, changed=False)
+            if transitions.keeps_crashing(record, self.settings):
+                buried = self._bury(connection, job.source, record)
+                if not job.plan.covers(record):
+                    return buried
+            if not (opening := job.opening(record, self.settings)):
+                return self._run_nothing(connection, job, record)
+            self._open(connection, job, opening)
+        return Attempt(self._around, job, opening).run(connection)
+
+    def _open(self, connection: Connection, job: Job, opening: Opening) -> Opening:
+        """Commit the count first, so that an event that kills its process leaves a trace."""
+        record = opening.record
+        if connection.dialect.can_chain and not record.pruned:
+            chaining.open_alone(connection, record)
+        else:
+            with events.changing(connection, record, durable=False):
+                events.save(connection, record, job.spare)
+        return opening
+
+    def _run_nothing(self, connection: Connection, job: Job, record: Record) -> Result:
+        has_work = job.plan.handler or job.plan.handlers(job.source, record)
+        result = Result(record, changed=record.state in WAITING and not has_work)
+        if result.changed:  # it would stay due for ever
+            transitions.conclude(record, result, self.settings)
+            with events.changing(connection, record):
+                events.save(connection, record)
+            self.notifier.attempted(connection, job.source, result)
+        return result
+
+    def _load(self, connection: Connection, job: Job) -> Record | None:
+        record = events.load(connection, job.key)
         if connection.dialect.locks_end_with_commit and record and record.started_at:
             left = min(record.started_at + _HEAD_START - now(), _HEAD_START)
-            if plan.covers(record) and left > timedelta():
+            if job.plan.covers(record) and left > timedelta():
                 time.sleep(left.total_seconds())
-                return events.load(connection, key)
+                return events.load(connection, job.key)
         return record
 
     def _bury(self, connection: Connection, source: Source, record: Record) -> Result:
@@ -127,79 +167,3 @@ class Dispatcher:
         result = Result(replace(record), errors=dict.fromkeys(unsettled[:1], error))
         self.notifier.attempted(connection, source, result)
         return result
-
-    def _run(
-        self,
-        connection: Connection,
-        source: Source,
-        record: Record,
-        names: list[str],
-        force: bool = False,
-    ) -> Result:
-        result = Result(record)
-        for name in names:
-            result.ran.append(name)
-            last, began = name == names[-1], time.perf_counter()
-            try:
-                result.record = self._succeed(connection, source, result, name, last, force)
-            except events.Superseded:
-                raise
-            except Unavailable as error:
-                log_event(logging.ERROR, record, "unavailable", f"{name} was cut off", error)
-                raise
-            except Exception as error:
-                result.errors[name] = error
-                _log_error(record, name, error)
-                result.record = self._fail(connection, result, name, last)
-            result.seconds[name] = time.perf_counter() - began
-        self.notifier.attempted(connection, source, result)
-        return result
-
-    def _succeed(
-        self,
-        connection: Connection,
-        source: Source,
-        result: Result,
-        name: str,
-        last: bool,
-        force: bool,
-    ) -> Record:
-        """Commit a handler's writes together with the record of its success."""
-        with self.database.users_transaction(connection) as transaction:
-            events.claim(connection, result.record)
-            outcome = invoke(
-                transaction,
-                source,
-                result.record,
-                name,
-                keep_keys=self.settings.keep_ids,
-                force=force,
-            )
-            transaction.keep_session()
-            after = self._after(result, name, outcome, last)
-            events.save(connection, after)
-            if after.attempts > 1:
-                events.clear_failure(connection, after.key, name)
-        return after
-
-    def _fail(self, connection: Connection, result: Result, name: str, last: bool) -> Record:
-        error = result.errors[name]
-        after = self._after(result, name, outcome_of(error), last)
-        with events.changing(connection, after):
-            events.save(connection, after)
-            events.set_failure(connection, after.key, failure_of(name, error))
-        return after
-
-    def _after(self, result: Result, name: str, outcome: Outcome, last: bool) -> Record:
-        after = transitions.with_outcome(result.record, name, outcome)
-        if last:
-            transitions.conclude(after, result, self.settings)
-        return after
-
-
-def _log_error(record: Record, name: str, error: Exception) -> None:
-    outcome, detail = outcome_of(error), f"{name} raised {summary(error)}"
-    if outcome is Outcome.FAILED:
-        log_event(logging.ERROR, record, outcome.value, detail, error)
-    else:
-        log_event(logging.WARNING, record, outcome.value, detail)

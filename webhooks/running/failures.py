@@ -1,8 +1,11 @@
 """What we keep of an exception that a handler raised."""
 
+import asyncio
 import re
+import sys
 import traceback
-from types import TracebackType
+from collections.abc import Iterator
+from types import FrameType, TracebackType
 
 from ..errors import GiveUp, InProgress, Retry, WebhooksError
 from ..model.records import Failure, Outcome, now
@@ -11,6 +14,9 @@ from ..model.text import shorten
 # A word with a digit in it is most often an ID, an amount or an address.
 _VARIABLE = re.compile(r"[\w.@:-]*[\d@][\w.@:-]*")
 _OURS = f"{__name__.partition('.')[0]}."
+
+#: What counts as a handler's failure. Anything else, such as ``KeyboardInterrupt``, stops us.
+OF_A_HANDLER = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class MissingHandler(WebhooksError, LookupError):
@@ -21,7 +27,36 @@ class ProcessDied(WebhooksError):
     """An attempt began and never ended."""
 
 
-def outcome_of(error: Exception) -> Outcome:
+class TimedOut(WebhooksError):
+    def __init__(self, seconds: float, stack: str) -> None:
+        super().__init__(f"it was still running after {seconds:g} s, and was rolled back")
+        self.seconds, self.stack = seconds, stack
+
+
+def stop_if_debugger_quit(error: BaseException) -> None:
+    """Quitting raises ``BdbQuit``, or from Python 3.14 ``SystemExit``. Neither is a failure."""
+    if bdb := sys.modules.get("bdb"):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        exited = isinstance(error, SystemExit) and frames[-1].f_globals.get("__name__") == "pdb"
+        if exited or isinstance(error, bdb.BdbQuit):
+            raise KeyboardInterrupt from error
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """``error`` and those that led to it."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or link.__context__
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_OURS)
+
+
+def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, GiveUp):
         return Outcome.GAVE_UP
     return Outcome.RETRY if isinstance(error, Retry | InProgress) else Outcome.FAILED
@@ -36,22 +71,28 @@ def summary(error: BaseException) -> str:
     return shorten(f"{kind}: {message}" if message else kind, 500)
 
 
-def failure_of(handler: str, error: Exception) -> Failure:
+def failure_of(handler: str, error: BaseException) -> Failure:
     kind, colon, message = summary(error).partition(": ")
     return Failure(
         handler=handler,
         error=kind + colon + message,
         cause=(kind + colon + _VARIABLE.sub("…", message))[:200],
-        traceback=shorten(
-            "".join(traceback.format_exception(type(error), error, _users_part(error))), 20_000
-        ),
+        traceback=shorten(_traceback(error), 20_000),
         failed_at=now(),
     )
 
 
-def _users_part(error: Exception) -> TracebackType | None:
+def _traceback(error: BaseException) -> str:
+    if isinstance(error, TimedOut):
+        return (
+            f"Stack when the time was up (most recent call last):\n{error.stack}{summary(error)}\n"
+        )
+    return "".join(traceback.format_exception(type(error), error, _users_part(error)))
+
+
+def _users_part(error: BaseException) -> TracebackType | None:
     """The traceback from where it leaves this package, or all of it if it never does."""
     step = error.__traceback__
-    while step and step.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+    while step and is_ours(step.tb_frame):
         step = step.tb_next
     return step or error.__traceback__

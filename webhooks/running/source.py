@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, TypeVar, cast
@@ -12,7 +11,7 @@ from ..model.credentials import Secret, handles_secrets
 from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
 from ..model.records import Record
-from ..model.settings import duration
+from ..model.settings import seconds_above_zero
 from ..providers.kit.base import Provider
 
 Secrets = str | Sequence[str]
@@ -73,7 +72,7 @@ class Source:
                 raise ConfigurationError(f"{option}= must be a function of the event, not {key!r}.")
         if order is not None and latest is None:
             raise ConfigurationError("order= needs latest=, to say which events are compared.")
-        seconds = None if timeout is None else _time_limit(timeout)
+        seconds = None if timeout is None else seconds_above_zero(timeout, "timeout=")
 
         def register(function: F) -> F:
             self.handlers.add(function, types, name, once, latest, order, seconds)
@@ -117,13 +116,6 @@ class Source:
         except Exception as error:
             raise CallbackFailed("the source's secret function raised") from error
         return () if found is None else usable_secrets(self.provider, found)
-
-
-def _time_limit(timeout: object) -> float:
-    with suppress(ConfigurationError):
-        if not isinstance(timeout, bool) and (limit := duration(timeout, "timeout=")):
-            return limit.total_seconds()
-    raise ConfigurationError(f"timeout= must be seconds or a timedelta above 0, not {timeout!r}.")
 
 
 def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:

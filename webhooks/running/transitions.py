@@ -10,6 +10,7 @@ from .failures import outcome_of, summary
 from .plans import Plan
 
 _REPLAYS_KEPT = 20
+_LONGEST_STRETCH = timedelta(minutes=1)
 
 
 @dataclass
@@ -18,12 +19,12 @@ class Result:
 
     record: Record
     ran: list[str] = field(default_factory=list)
-    errors: dict[str, Exception] = field(default_factory=dict)
+    errors: dict[str, BaseException] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     #: False if the event turned out to need nothing.
     changed: bool = True
 
-    def raised(self, outcome: Outcome) -> list[Exception]:
+    def raised(self, outcome: Outcome) -> list[BaseException]:
         return [error for error in self.errors.values() if outcome_of(error) is outcome]
 
     @property
@@ -42,7 +43,7 @@ def open_attempt(record: Record, settings: Settings) -> None:
     record.attempts += 1
     record.started_at = now()
     if record.state in WAITING:
-        record.due_at = record.started_at + settings.wait_after(record.attempts)
+        record.due_at = record.started_at + settings.wait_after(_tries(record))
 
 
 def reopen(record: Record, names: list[str], plan: Plan) -> None:
@@ -58,7 +59,7 @@ def reopen(record: Record, names: list[str], plan: Plan) -> None:
 def keeps_crashing(record: Record, settings: Settings) -> bool:
     """For whoever holds the event's lock: an attempt that is still open has crashed."""
     crashed = record.started_at is not None and record.state in WAITING
-    return crashed and record.attempts >= settings.max_attempts
+    return crashed and _tries(record) >= settings.max_attempts
 
 
 def end(record: Record, state: State) -> None:
@@ -82,11 +83,32 @@ def conclude(record: Record, result: Result, settings: Settings) -> None:
         end(record, State.IGNORED)
     elif not failed and Outcome.PENDING not in outcomes:
         end(record, State.DEAD if Outcome.GAVE_UP in outcomes else State.DONE)
-    elif record.attempts >= settings.max_attempts:
+    elif (wait := _next_wait(record, result, settings)) is None:
         end(record, State.DEAD)
+        record.waiting_since = None
     else:
         end(record, State.FAILED if failed else State.PENDING)
-        wait = settings.wait_after(record.attempts)
-        if result.retry_after is not None and not result.raised(Outcome.FAILED):
-            wait = timedelta(seconds=result.retry_after)
         record.due_at = now() + wait
+
+
+def _next_wait(record: Record, result: Result, settings: Settings) -> timedelta | None:
+    """Counts an attempt that only waited. ``None`` if the event is out of attempts or time."""
+    if result.raised(Outcome.FAILED) or not result.raised(Outcome.RETRY):
+        record.waiting_since = None
+        return (
+            settings.wait_after(_tries(record)) if _tries(record) < settings.max_attempts else None
+        )
+    usual = settings.wait_after(_tries(record))
+    record.waits += 1
+    record.waiting_since = record.waiting_since or now()
+    if now() - record.waiting_since >= settings.longest_wait:
+        return None
+    asked = usual if result.retry_after is None else timedelta(seconds=result.retry_after)
+    if record.waits == 1:
+        return asked
+    return max(asked, min(settings.wait_after(record.waits - 1), _LONGEST_STRETCH))
+
+
+def _tries(record: Record) -> int:
+    """The attempts that count towards ``max_attempts``."""
+    return record.attempts - record.waits

@@ -1,14 +1,15 @@
 """One connection, with its transactions and its locks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from ..errors import InProgress, Unavailable
+from ..model.logs import log
 from . import prepared
-from .dialects import OWN, Dialect, Scope, driver
+from .dialects import OWN, Dialect, Scope, describe, driver
 from .prepared import Executed
 from .private import replace_options
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 _PING = sa.select(sa.literal_column("1", sa.Integer))
 _TRIES = 5
+_SECONDS_FOR_A_BUSY_KEY = 1
 
 
 class Connection:
@@ -29,14 +31,19 @@ class Connection:
         self.afterwards: list[Callable[[], object]] = []
         #: The schema and role in which our tables are found. Set once they may have been changed.
         self.home: Scope | None = None
+        #: No request is waiting for this work, so it can wait for a key, and gives way to others.
+        self.background = False
+        #: Another thread has ended its transaction and freed its locks, for good.
+        self.is_cut = False
         self._has_answered = False
+        self._turn = ExitStack()
         self._held: set[str] = set()
         self._held_for_transaction: list[str] = []
 
     def read(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> Sequence[Any]:
-        return self._alone(lambda: self.core.execute(statement, parameters).all())
+        return self._alone(lambda: self._execute(statement, parameters).all())
 
     def run_prepared(self, statement: sa.Executable, values: Mapping[str, Any]) -> Executed:
         """For the statements that every delivery runs."""
@@ -44,7 +51,14 @@ class Connection:
 
     def write(self, statement: sa.Executable, parameters: Any = None) -> int:
         """Inside a transaction. Returns the number of rows matched."""
-        return self.core.execute(statement, parameters).rowcount
+        return self._execute(statement, parameters).rowcount
+
+    def _execute(self, statement: sa.Executable, parameters: Any) -> sa.CursorResult[Any]:
+        # A plan that was made for a long list of keys and a small table reads all of a large one.
+        if parameters is None or "keys" in parameters:
+            with self.dialect.planning_afresh(self.core):
+                return self.core.execute(statement, parameters)
+        return self.core.execute(statement, parameters)
 
     def add_new(self, table: sa.Table, row: dict[str, Any]) -> bool:
         """Insert ``row`` unless its key is taken, and say whether it was new."""
@@ -93,6 +107,34 @@ class Connection:
         self._has_answered = True
         return result
 
+    def renew_if_lost(self) -> None:
+        """Go on with a new connection and the same locks, or raise :class:`InProgress`."""
+        if self.core.invalidated:
+            self._reconnect()
+            self.home, self._has_answered = None, False
+            self.wake()
+            if not all(self.dialect.lock_again(self.core, key) for key in self._held):
+                raise InProgress("Someone else took over when the connection was lost.")
+
+    def cutter(self) -> Callable[[], None]:
+        """Inside a transaction. Gives a function with which another thread can end it."""
+        end_transaction = self.dialect.cutter(self.core)
+
+        def cut() -> None:
+            try:
+                if not end_transaction():
+                    return
+            except sa.exc.SQLAlchemyError as error:
+                log.error("A hung handler's connection could not be ended: %s", describe(error))
+            self.is_cut = True
+            with suppress(sa.exc.SQLAlchemyError):  # it has been lost already
+                self.core.detach()  # the pool may open another in its place
+            self._turn.close()
+            while self._held:
+                self.dialect.forget_lock(self._held.pop())
+
+        return cut
+
     def _reconnect(self) -> None:
         self.core.invalidate()
         self.core.rollback()
@@ -123,7 +165,8 @@ class Connection:
     def _begun(self, durable: bool, for_users: bool) -> Iterator[None]:
         self.core.rollback()
         try:
-            with self.dialect.turn_to_write(self.core):
+            with self._turn:
+                self._turn.enter_context(self.dialect.turn_to_write(self.core, self.background))
                 root = self.dialect.begin(self.core, durable=durable, for_users=for_users)
                 try:
                     yield
@@ -192,17 +235,19 @@ class Connection:
     def lock_for_transaction(self, key: str) -> None:
         """Hold ``key`` until this transaction ends, or raise :class:`InProgress`."""
         if key not in self._held:
-            self._take(key)
+            self._take(key, _SECONDS_FOR_A_BUSY_KEY if self.background else 0)
             self._held_for_transaction.append(key)
 
-    def _take(self, key: str) -> None:
-        if not self._retrying(lambda: self.dialect.try_lock(self.core, key)):
+    def _take(self, key: str, seconds: int = 0) -> None:
+        taken = self._retrying(lambda: self.dialect.try_lock(self.core, key))
+        if not (taken or (seconds and self.dialect.wait_for_lock(self.core, key, seconds))):
             raise InProgress("Someone else is working on this right now.")
         self._held.add(key)
 
     def _unlock(self, key: str) -> None:
-        self._held.discard(key)
-        self.dialect.unlock(self.core, key)
+        if key in self._held:
+            self._held.discard(key)
+            self.dialect.unlock(self.core, key)
 
 
 class AppsConnection(Connection):

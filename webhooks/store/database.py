@@ -19,6 +19,8 @@ from .transaction import Transaction, current_transaction
 #: What a database that is down, locked or out of connections raises.
 DATABASE_ERRORS = (sa.exc.SQLAlchemyError, Unavailable)
 
+_SECONDS_FOR_A_TABLE = (1, 1, 1, 2, 5, 10)
+
 
 class Database:
     def __init__(
@@ -220,8 +222,17 @@ def _revision(connection: Connection) -> str | None:
 
 
 def _migrate(connection: Connection) -> None:
-    with connection.transaction(), connection.dialect.lock_schema(connection.core):
-        schema.upgrade(connection.core)
+    for patience in _SECONDS_FOR_A_TABLE:
+        try:
+            with (
+                connection.transaction(),
+                connection.dialect.lock_schema(connection.core, patience),
+            ):
+                return schema.upgrade(connection.core)
+        except sa.exc.DBAPIError as error:
+            if not connection.dialect.timed_out_on_lock(error):
+                raise
+    raise Unavailable("a long transaction keeps the webhook tables from being upgraded")
 
 
 def _refuse_nesting() -> None:

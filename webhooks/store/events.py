@@ -64,6 +64,10 @@ def load(connection: Connection, key: str) -> Record | None:
     )
 
 
+def fetch(connection: Connection, keys: Sequence[str]) -> dict[str, rows.Fetched]:
+    return {row.event_key: rows.Fetched(row) for row in connection.read(_LOAD_MANY, {"keys": keys})}
+
+
 def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Record]:
     """The records read again, whole, a few at a time."""
     remaining = iter(listed)
@@ -207,4 +211,4 @@ def set_failure(connection: Connection, key: str, failure: Failure) -> None:
 
 
 def clear_failure(connection: Connection, key: str, handler: str) -> None:
-    connection.write(_CLEAR_FAILURE, {"key": key, "name": handler})
+    connection.run_prepared(_CLEAR_FAILURE, {"key": key, "name": handler})

@@ -10,8 +10,8 @@ from .database import Database
 class HeldConnection:
     """Taken from the pool when it is first needed, and again after each release."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, *, background: bool = False) -> None:
+        self._database, self._background = database, background
         self._stack = ExitStack()
         self._connection: Connection | None = None
 
@@ -25,6 +25,7 @@ class HeldConnection:
     def get(self) -> Connection:
         if self._connection is None:
             self._connection = self._stack.enter_context(self._database.connect())
+            self._connection.background = self._background
         return self._connection
 
     def release(self) -> None:

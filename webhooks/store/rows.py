@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,11 +20,31 @@ SUMMARY = [
     events.c.content.is_(None).label("pruned"),
 ]
 
+#: The columns that :func:`progress` gives, apart from the version.
+PROGRESS = (
+    "state", "attempts", "waits", "waiting_since", "started_at", "due_at", "handlers", "replays"
+)  # fmt: skip
+
 _PIECES = (
     sa.select(pieces.c.content)
     .where(pieces.c.event_key == sa.bindparam("key"))
     .order_by(pieces.c.position)
 )
+
+
+class Fetched(NamedTuple):
+    """A whole row. Its content stays compressed until it is needed, because it may be large."""
+
+    row: Any
+
+    @property
+    def key(self) -> str:
+        return str(self.row.event_key)
+
+    def record(self) -> Record | None:
+        """``None`` if its content goes on in other rows."""
+        packed = self.row.content
+        return None if len(packed or b"") == PIECE_BYTES else to_record(self.row, unpack(packed))
 
 
 def pack(content: Content | None) -> list[bytes]:
@@ -61,6 +81,8 @@ def progress(record: Record) -> dict[str, Any]:
         "state": record.state.value,
         "version": record.version,
         "attempts": record.attempts,
+        "waits": record.waits,
+        "waiting_since": record.waiting_since,
         "started_at": record.started_at,
         "due_at": record.due_at,
         "handlers": record.handlers,
@@ -99,6 +121,8 @@ def to_record(row: Any, content: Content | None = None) -> Record:
         defect=column["defect"],
         version=column["version"],
         attempts=column["attempts"],
+        waits=column["waits"] or 0,
+        waiting_since=column["waiting_since"],
         started_at=column["started_at"],
         due_at=column["due_at"],
         handlers={name: Outcome(outcome) for name, outcome in column["handlers"].items()},

@@ -4,7 +4,6 @@ import heapq
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import islice
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,7 +16,6 @@ from .database import Database
 from .tables import events
 
 PAGE = 500
-_DUE_PAGE = 200
 _MOST_TYPE_STRANDS = 8
 _NEXT_TYPE = (
     sa.select(events.c.type)
@@ -50,7 +48,7 @@ def find_after(
 ) -> Iterator[tuple[Position, Record]]:
     query = sa.select(*rows.SUMMARY).where(*_conditions(selection))
     strands = [
-        _paged(database, query.where(*strand), events.c.received_at, after, newest_first, page)
+        _paged(database, query.where(*strand), after, newest_first, page)
         for strand in _strands(selection)
     ]
     for position, row in heapq.merge(*strands, key=lambda each: each[0], reverse=newest_first):
@@ -75,27 +73,6 @@ def stored_types(database: Database, sources: Sequence[str], most: int) -> set[s
     return found
 
 
-def due(
-    database: Database, sources: Sequence[str], moment: datetime
-) -> Iterator[list[tuple[str, str]]]:
-    """Pages of (source, key), the longest due first."""
-    query = sa.select(events.c.source, events.c.event_key, events.c.due_at, events.c.seq)
-    query = query.add_columns(events.c.received_at).where(events.c.due_at <= moment)
-    # Only failed events are indexed by due time, which spares each delivery two index writes.
-    # Pending ones are nearly all due, and have been since they arrived.
-    orders = {State.PENDING: events.c.received_at, State.FAILED: events.c.due_at}
-    strands = [
-        _paged(
-            database, query.where(events.c.source == it, _is(state)), time, None, False, _DUE_PAGE
-        )
-        for it in sources
-        for state, time in orders.items()
-    ]
-    merged = heapq.merge(*strands, key=lambda each: each[0])
-    while page := [(row.source, row.event_key) for _, row in islice(merged, _DUE_PAGE)]:
-        yield page
-
-
 def after_position(
     query: sa.Select[Any],
     after: Position | None,
@@ -115,24 +92,18 @@ def after_position(
 def _paged(
     database: Database,
     query: sa.Select[Any],
-    time: sa.Column[datetime],
     after: Position | None,
     descending: bool,
     size: int,
 ) -> Iterator[tuple[Position, Any]]:
     while True:
         with database.reading() as connection:
-            page = connection.read(after_position(query, after, time, descending).limit(size))
+            page = connection.read(after_position(query, after, descending=descending).limit(size))
         for row in page:
-            after = Position(getattr(row, time.name), row.seq)
+            after = Position(row.received_at, row.seq)
             yield after, row
         if len(page) < size:
             return
-
-
-def _is(state: State) -> sa.ColumnElement[bool]:
-    """Compares with a literal, because the planner cannot match a parameter to a partial index."""
-    return events.c.state == sa.literal(state.value, literal_execute=True)
 
 
 def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
@@ -142,7 +113,7 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     if selection.ids or selection.keys:
         # IDs and keys match few rows, so the unique index is best. Python applies the rest.
         return [[] if selection.states else states]
-    types = [[events.c.type == it] for it in selection.types if "*" not in it]
+    types = [[events.c.type == it] for it in dict.fromkeys(selection.types) if "*" not in it]
     if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:
         types = [[]]
     return [[source == name, a, *b] for name in selection.sources for a in states for b in types]

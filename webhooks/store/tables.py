@@ -30,6 +30,8 @@ events = sa.Table(
     sa.Column("handlers", Json),
     sa.Column("replays", Json),
     sa.Column("content", BLOB),
+    sa.Column("waits", sa.Integer),
+    sa.Column("waiting_since", Moment),
     implicit_returning=False,
 )
 

@@ -12,7 +12,7 @@ from ..model.credentials import Secret, bare_url, forget_locals, masked
 from ..model.events import Headers
 from ..model.logs import fields, log
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
-from ..receiving.arrivals import MAX_NAME_LENGTH, arrivals_in
+from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
 from ..receiving.verification import bind_token, verify
 from ..running.notify import send
 from ..running.source import Source
@@ -112,11 +112,11 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
             return handshake
         if token := source.provider.signed_token_and_digest(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
+        arrivals = arrivals_in(source, delivery, tenant, secrets)
     except InvalidSignature as error:
         raise Refusal(401, masked(str(error), secrets), _hint(source, delivery)) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
-    arrivals = arrivals_in(source, delivery, tenant, secrets)
     receipts = runtime.inbox.receive(arrivals)
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
@@ -129,7 +129,7 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
 def _secrets(source: Source, tenant: str | None) -> Sequence[Secret[str]]:
     # A stranger cannot tell an unknown tenant from a wrong signature by the status.
     unknown = "no secret is known for this URL"
-    if tenant and (len(tenant) > MAX_NAME_LENGTH or not tenant.isprintable()):
+    if tenant and (len(tenant) > MAX_TYPE_OR_TENANT_LENGTH or not tenant.isprintable()):
         raise Refusal(401, unknown, "The tenant is too long or is not printable.")
     try:
         secrets = source.secrets(tenant)

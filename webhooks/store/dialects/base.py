@@ -1,7 +1,7 @@
 """What each database must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
@@ -53,6 +53,8 @@ class Dialect(ABC):
     locks_end_with_commit = False
     #: Whether users' transactions fail when another writes near what they have read.
     reads_conflict = False
+    #: Whether ``store.chaining`` works.
+    can_chain = False
 
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
@@ -131,7 +133,20 @@ class Dialect(ABC):
         """Raise what a commit would raise now."""
         return None
 
-    def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
+    def planning_afresh(self, connection: sa.Connection) -> AbstractContextManager[object]:
+        """In the block the driver prepares no statement, so the server keeps no plan."""
+        return nullcontext()
+
+    @abstractmethod
+    def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
+        """A function with which another thread ends the open transaction, and says if it could.
+
+        After that the connection can commit nothing.
+        """
+
+    def turn_to_write(
+        self, connection: sa.Connection, background: bool = False
+    ) -> AbstractContextManager[object]:
         """Held around each transaction."""
         return nullcontext()
 
@@ -148,6 +163,18 @@ class Dialect(ABC):
     @abstractmethod
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
         """Take, without waiting, a lock that dies with its holder."""
+
+    @abstractmethod
+    def wait_for_lock(self, connection: sa.Connection, key: str, seconds: int) -> bool:
+        """Inside a transaction, which may be unusable if this returns ``False``."""
+
+    def lock_again(self, connection: sa.Connection, key: str) -> bool:
+        """Take back a lock that was held when the last connection was lost."""
+        return True
+
+    def forget_lock(self, key: str) -> None:
+        """Free a lock of a connection that has been cut."""
+        return None
 
     def unlock(self, connection: sa.Connection, key: str) -> None:
         return None
@@ -179,6 +206,13 @@ class Dialect(ABC):
         """
         raise NotImplementedError
 
-    def lock_schema(self, connection: sa.Connection) -> AbstractContextManager[None]:
-        """Inside a transaction: wait until no one else is migrating."""
+    def timed_out_on_lock(self, error: BaseException) -> bool:
+        return False
+
+    def lock_schema(self, connection: sa.Connection, patience: int) -> AbstractContextManager[None]:
+        """Inside a transaction: wait until no one else is migrating.
+
+        A change to a table then waits ``patience`` seconds at most for running handlers, because
+        deliveries queue behind it.
+        """
         return nullcontext()

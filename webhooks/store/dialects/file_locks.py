@@ -17,6 +17,11 @@ from ...errors import Unavailable
 _TURN = "0"
 _TURN_WAIT = 0.25
 _TURN_POLL = 0.0001
+_BACKGROUND_TURN = "1"
+_BACKGROUND_POLL = 0.001
+_WORK_BETWEEN_PAUSES = 0.75
+# A writer that waits inside SQLite tries again every 0.1 s.
+_PAUSE = 0.12
 
 if sys.platform == "win32":
     import msvcrt
@@ -36,11 +41,13 @@ else:
 class FileLocks:
     """Closing any descriptor of a file drops the process's locks on it, so share one instance."""
 
+    #: Seconds of workers' transactions since their last pause.
+    _worked: float
+
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._descriptor: int | None = None
-        self._held: set[int] = set()
-        self._mutex, self._writers = threading.Lock(), threading.Lock()
+        self._forget()
 
     def acquire(self, key: str) -> bool:
         offset = _offset(key)
@@ -67,16 +74,18 @@ class FileLocks:
                 _set(self._descriptor, offset, False)
 
     @contextmanager
-    def writers_turn(self, patience: float) -> Iterator[None]:
+    def writers_turn(self, patience: float, background: bool) -> Iterator[None]:
         """Queue for SQLite's one write lock, whose own waiters sleep on while it lies free.
 
         Within a process we wait here, for up to ``patience`` seconds: under gevent, waiting inside
         SQLite would also stop the lock's holder. Between processes the queue is only for speed, so
         after a short wait we go ahead and SQLite's timeout rules.
         """
-        if not self._writers.acquire(timeout=max(patience, _TURN_WAIT)):
-            raise Unavailable("database is locked")
         with ExitStack() as held:
+            if background:
+                held.enter_context(self._background_turn())
+            if not self._writers.acquire(timeout=max(patience, _TURN_WAIT)):
+                raise Unavailable("database is locked")
             held.callback(self._writers.release)
             deadline = time.monotonic() + _TURN_WAIT
             while not (ours := self.acquire(_TURN)) and time.monotonic() < deadline:
@@ -85,8 +94,26 @@ class FileLocks:
                 held.callback(self.release, _TURN)
             yield
 
+    @contextmanager
+    def _background_turn(self) -> Iterator[None]:
+        """Workers write one at a time, and now and then all pause so that the app can write."""
+        with self._workers:
+            while not self.acquire(_BACKGROUND_TURN):
+                time.sleep(_BACKGROUND_POLL)
+            began = time.monotonic()
+            try:
+                yield
+            finally:
+                self._worked += time.monotonic() - began
+                if self._worked > _WORK_BETWEEN_PAUSES:
+                    self._worked = 0
+                    time.sleep(_PAUSE)
+                self.release(_BACKGROUND_TURN)
+
     def _forget(self) -> None:
-        self._held, self._mutex, self._writers = set(), threading.Lock(), threading.Lock()
+        self._held: set[int] = set()
+        self._mutex, self._writers, self._workers = (threading.Lock() for _ in range(3))
+        self._worked = 0.0
 
 
 def _offset(key: str) -> int:

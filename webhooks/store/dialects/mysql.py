@@ -1,7 +1,7 @@
 """MySQL and MariaDB."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ _SCHEMA_WAIT = 60
 _WAS_AUTOCOMMIT = "webhooks.was_autocommit"
 _IN_TRANSACTION = 1
 _DUPLICATE_ENTRY = 1062
+_LOCK_TIMEOUT = 1205
 _TRANSACTION_IN_PROGRESS = 1568
 _RACES = (1020, 1213)  # a row changed since the snapshot; a deadlock
 
@@ -36,7 +37,21 @@ class MySQL(Dialect):
             run_unobserved(connection, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
     def lost_a_race(self, error: BaseException) -> bool:
-        return _code(error) in _RACES
+        is_the_drivers = isinstance(error, sa.exc.DBAPIError)
+        return is_the_drivers and _code(error) in _RACES
+
+    def timed_out_on_lock(self, error: BaseException) -> bool:
+        return _code(error) == _LOCK_TIMEOUT
+
+    def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
+        (number,) = run_unobserved(connection, "SELECT CONNECTION_ID()")
+
+        def cut() -> bool:
+            with self.connect_beside_pool() as other:
+                other.exec_driver_sql(f"KILL {int(number)}")
+            return True
+
+        return cut
 
     def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
         if not in_doubt:
@@ -91,7 +106,15 @@ class MySQL(Dialect):
                 connection.invalidate()
 
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
-        return bool(connection.scalar(self._LOCK, {"name": self._name(key), "wait": 0}))
+        return self.wait_for_lock(connection, key, 0)
+
+    def wait_for_lock(self, connection: sa.Connection, key: str, seconds: int) -> bool:
+        return bool(connection.scalar(self._LOCK, {"name": self._name(key), "wait": seconds}))
+
+    def lock_again(self, connection: sa.Connection, key: str) -> bool:
+        return self.wait_for_lock(
+            connection, key, 1
+        )  # the server may not have noticed the loss yet
 
     def unlock(self, connection: sa.Connection, key: str) -> None:
         if not connection.invalidated:
@@ -116,17 +139,20 @@ class MySQL(Dialect):
         return True
 
     @contextmanager
-    def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
-        waiting = {"name": self._name(SCHEMA_LOCK), "wait": _SCHEMA_WAIT}
-        if not connection.scalar(self._LOCK, waiting):
+    def lock_schema(self, connection: sa.Connection, patience: int) -> Iterator[None]:
+        if not self.wait_for_lock(connection, SCHEMA_LOCK, _SCHEMA_WAIT):
             raise Unavailable("another process is still migrating the webhook tables")
+        (usual,) = run_unobserved(connection, "SELECT @@lock_wait_timeout")
         try:
+            run_unobserved(connection, f"SET lock_wait_timeout = {patience}")
             yield
             connection.exec_driver_sql("COMMIT")
         finally:
+            if not connection.invalidated:
+                run_unobserved(connection, f"SET lock_wait_timeout = {int(usual)}")
             self.unlock(connection, SCHEMA_LOCK)
 
 
 def _code(error: BaseException) -> object:
-    cause: Any = getattr(error, "orig", error)
+    cause: Any = getattr(error, "orig", None) or error
     return getattr(cause, "errno", None) or (cause.args[0] if cause.args else None)

@@ -1,6 +1,6 @@
 """PostgreSQL."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobse
 
 _USUAL_MODE = "webhooks.autocommit"
 _RACES = ("40001", "40P01")
+_LOCK_TIMEOUT = "55P03"
 _SHUTDOWN = "57P"
 # By libpq's numbers and by the protocol's letters.
 _STANDINGS = {0: Standing.ENDED, b"I": Standing.ENDED, 3: Standing.ABORTED, b"E": Standing.ABORTED}
@@ -28,6 +29,18 @@ class PostgreSQL(Dialect):
     _ENTER = sa.text(
         "SELECT set_config('role', :role, :local), set_config('search_path', :path, :local)"
     ).execution_options(**OWN)
+    _WAIT_FOR_LOCK = sa.text(
+        "SELECT current_setting('lock_timeout'), set_config('lock_timeout', :timeout, true), "
+        "pg_advisory_xact_lock(:number)"
+    ).execution_options(**OWN)
+    _SET_TIMEOUT = sa.text("SELECT set_config('lock_timeout', :timeout, true)").execution_options(
+        **OWN
+    )
+    # Behind PgBouncer the server's process goes on to others' transactions once ours has ended.
+    _TERMINATE = sa.text(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+        "WHERE pid = :pid AND (xact_start IS NULL OR xact_start = :began)"
+    )
     _is_strict = False
 
     def set_up(self, connection: sa.Connection, *, keep_transaction: bool = False) -> None:
@@ -51,12 +64,37 @@ class PostgreSQL(Dialect):
         connection.rollback()
         self.end(connection)
         self._is_strict, self.reads_conflict = level != "read committed", level == "serializable"
+        self.can_chain = not self._is_strict
 
     def is_gone(self, error: Exception) -> bool:
         return super().is_gone(error) or _sqlstate(error).startswith(_SHUTDOWN)
 
     def lost_a_race(self, error: BaseException) -> bool:
         return _sqlstate(error) in _RACES
+
+    def timed_out_on_lock(self, error: BaseException) -> bool:
+        return _sqlstate(error) == _LOCK_TIMEOUT
+
+    @contextmanager
+    def planning_afresh(self, connection: sa.Connection) -> Iterator[None]:
+        raw = driver(connection)
+        if (usual := getattr(raw, "prepare_threshold", None)) is not None:
+            raw.prepare_threshold = None
+        try:
+            yield
+        finally:
+            if usual is not None:
+                raw.prepare_threshold = usual
+
+    def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
+        pid, began = run_unobserved(connection, "SELECT pg_backend_pid(), now()")
+
+        def cut() -> bool:
+            with self.connect_beside_pool() as other:
+                other.execute(self._TERMINATE, {"pid": pid, "began": began})
+            return True
+
+        return cut
 
     def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
         raw = driver(connection)
@@ -100,7 +138,18 @@ class PostgreSQL(Dialect):
         driver(connection).autocommit = True
 
     def try_lock(self, connection: sa.Connection, key: str) -> bool:
-        return bool(connection.scalar(self._TRY_LOCK, {"number": int(key[-15:], 16)}))
+        return bool(connection.scalar(self._TRY_LOCK, {"number": _number(key)}))
+
+    def wait_for_lock(self, connection: sa.Connection, key: str, seconds: int) -> bool:
+        try:
+            waiting = {"timeout": f"{seconds}s", "number": _number(key)}
+            usual = connection.scalar(self._WAIT_FOR_LOCK, waiting)
+        except sa.exc.DBAPIError as error:
+            if self.timed_out_on_lock(error) or self.lost_a_race(error):
+                return False
+            raise
+        connection.execute(self._SET_TIMEOUT, {"timeout": usual})
+        return True
 
     def insert_one(self, connection: sa.Connection, table: sa.Table, row: Any) -> bool:
         return prepared.run(connection, self.insert_new(table), row).rowcount == 1
@@ -139,16 +188,21 @@ class PostgreSQL(Dialect):
         return connection.execute(upsert.returning(*wanted)).first()
 
     @contextmanager
-    def lock_schema(self, connection: sa.Connection) -> Iterator[None]:
+    def lock_schema(self, connection: sa.Connection, patience: int) -> Iterator[None]:
         # A stricter level would hide the tables that the lock's last holder made.
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        connection.execute(self._LOCK, {"number": int(SCHEMA_LOCK[-15:], 16)})
+        connection.execute(self._LOCK, {"number": _number(SCHEMA_LOCK)})
+        connection.execute(self._SET_TIMEOUT, {"timeout": f"{patience}s"})
         yield
+
+
+def _number(key: str) -> int:
+    return int(key[-15:], 16)
 
 
 def _sqlstate(error: BaseException) -> str:
     """Where psycopg, psycopg2 and pg8000 each keep it."""
-    cause: Any = getattr(error, "orig", error)
+    cause: Any = getattr(error, "orig", None) or error
     fields = cause.args[0] if cause.args and isinstance(cause.args[0], dict) else {}
     code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or fields.get("C")
     return code or ""

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
@@ -35,11 +35,13 @@ class SQLite(Dialect):
         self._locks: FileLocks | None = None
         self._old_violations: set[tuple[Any, ...]] = set()
 
-    def turn_to_write(self, connection: sa.Connection) -> AbstractContextManager[object]:
+    def turn_to_write(
+        self, connection: sa.Connection, background: bool = False
+    ) -> AbstractContextManager[object]:
         if _BUSY_TIMEOUT not in connection.info:
             milliseconds = driver(connection).execute("PRAGMA busy_timeout").fetchall()[0][0]
             connection.info[_BUSY_TIMEOUT] = milliseconds / 1000
-        return self._locks_of(connection).writers_turn(connection.info[_BUSY_TIMEOUT])
+        return self._locks_of(connection).writers_turn(connection.info[_BUSY_TIMEOUT], background)
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
@@ -68,6 +70,25 @@ class SQLite(Dialect):
 
     def study(self, connection: sa.Connection) -> None:
         self._old_violations = _violations(connection)
+
+    def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
+        raw = driver(connection)
+
+        def cut() -> bool:
+            if self._is_shared:  # it is the only connection, and may hold the whole database
+                return False
+            raw.interrupt()
+            try:
+                # Closing it could crash the thread that is using it. This makes it useless.
+                raw.set_authorizer(_allow_only_rollback)
+                raw.rollback()
+            except sqlite3.ProgrammingError:  # the app has set check_same_thread
+                return False
+            except sqlite3.OperationalError:  # the interruption has hit the rollback
+                raw.rollback()
+            return True
+
+        return cut
 
     def standing(self, connection: sa.Connection, *, in_doubt: bool) -> Standing:
         return Standing.OPEN if driver(connection).in_transaction else Standing.ENDED
@@ -136,7 +157,17 @@ class SQLite(Dialect):
             self._locks = locks_beside(path) if path else FileLocks(None)
         return self._locks
 
+    def wait_for_lock(self, connection: sa.Connection, key: str, seconds: int) -> bool:
+        # We hold the write lock, so the key's last holder has committed and is about to free it.
+        deadline = time.monotonic() + seconds
+        while not (taken := self.try_lock(connection, key)) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return taken
+
     def unlock(self, connection: sa.Connection, key: str) -> None:
+        self.forget_lock(key)
+
+    def forget_lock(self, key: str) -> None:
         if self._locks:
             self._locks.release(key)
 
@@ -147,6 +178,11 @@ class SQLite(Dialect):
     @cache
     def insert_new(table: sa.Table) -> sa.Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
+
+
+def _allow_only_rollback(action: int, detail: str | None, *more: str | None) -> int:
+    is_rollback = action == sqlite3.SQLITE_TRANSACTION and detail == "ROLLBACK"
+    return sqlite3.SQLITE_OK if is_rollback else sqlite3.SQLITE_DENY
 
 
 def _violations(connection: sa.Connection) -> set[tuple[Any, ...]]:

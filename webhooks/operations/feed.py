@@ -1,0 +1,89 @@
+"""Handing the events that are due to a worker's threads, with the sources taking turns."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from ..model.records import WAITING, State, now
+from ..running.jobs import Job
+from ..running.plans import DUE
+from ..running.source import Source
+from ..store import due
+from ..store.connection import Connection
+from ..store.rows import Fetched
+from ..store.search import Position
+
+POLL_SECONDS = 0.5
+
+
+@dataclass
+class _Lane:
+    """One source's events in one state. A pass reads all that were due when it began."""
+
+    source: Source
+    state: State
+    waiting: deque[Fetched] = field(default_factory=deque)
+    after: Position | None = None
+    pass_began: datetime = field(default_factory=now)
+    rests_until: float = 0
+
+    @property
+    def needs_reading(self) -> bool:
+        return not self.waiting and time.monotonic() >= self.rests_until
+
+    def read(self, connection: Connection) -> None:
+        if self.after is None:
+            self.pass_began = now()
+        found, self.after = due.page(
+            connection, self.source.name, self.state, self.pass_began, self.after
+        )
+        self.waiting.extend(found)
+        self.rests_until = 0 if self.after else time.monotonic() + POLL_SECONDS
+
+
+class Feed:
+    """Taking an event reserves nothing, so one that waits here is free for any other worker."""
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self._lanes = deque(_Lane(source, state) for source in sources for state in WAITING)
+        self._lock = threading.Lock()
+        self._has_progressed = False
+
+    def note_progress(self) -> None:
+        """More may have fallen due meanwhile, so look again before saying that nothing is."""
+        self._has_progressed = True
+
+    def take(self, connection: Connection) -> Job | None:
+        with self._lock:
+            job = self._take(connection)
+            if job is None and self._has_progressed:
+                self._has_progressed = False
+                for lane in self._lanes:
+                    lane.rests_until = 0
+                job = self._take(connection)
+            return job
+
+    def take_if_ready(self) -> Job | None:
+        """For use inside a transaction: it neither queries nor waits."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self._take(None)
+        finally:
+            self._lock.release()
+
+    def _take(self, connection: Connection | None) -> Job | None:
+        for _ in range(len(self._lanes)):
+            lane = self._lanes[0]
+            if lane.needs_reading:
+                if connection is None:
+                    return None
+                lane.read(connection)
+            self._lanes.rotate(-1)
+            if lane.waiting:
+                fetched = lane.waiting.popleft()
+                return Job(lane.source, fetched.key, DUE, fetched=fetched)
+        return None

@@ -1,0 +1,233 @@
+"""One attempt at an event: each handler in a transaction of its own, and what came of it."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+from ..errors import InProgress, Unavailable
+from ..model.logs import log_event
+from ..model.records import Outcome, Record
+from ..model.settings import Settings
+from ..store import chaining, events
+from ..store.connection import Connection
+from ..store.database import Database
+from ..store.transaction import Transaction
+from . import failures, transitions, watchdog
+from .failures import TimedOut, failure_of, outcome_of, summary
+from .invocation import invoke
+from .jobs import Contexts, Job, Opening
+from .notify import Notifier
+from .transitions import Result
+
+_TRIES_AT_A_RACE = 5
+_SECONDS_FOR_LOCKS_TO_GO = 5
+
+
+class Surroundings(NamedTuple):
+    database: Database
+    settings: Settings
+    notifier: Notifier
+    contexts: Contexts
+
+
+class Attempt:
+    """It has been counted already. If a handler times out, another thread finishes the attempt."""
+
+    def __init__(self, around: Surroundings, job: Job, opening: Opening) -> None:
+        self._around, self._job, self._names = around, job, opening.names
+        self._result = Result(opening.record)
+        self._rescued: Future[Result] | None = None
+
+    def run(self, connection: Connection) -> Result:
+        """Call it under ``connection.lock``."""
+        if self._run(connection, self._names):
+            return self._result
+        assert self._rescued
+        return self._rescued.result()
+
+    def _run(self, connection: Connection, names: Sequence[str]) -> bool:
+        """False if a handler timed out, and the rest is up to another thread."""
+        for name in names:
+            self._result.ran.append(name)
+            began = time.perf_counter()
+            error = self._try(connection, name)
+            if connection.is_cut:
+                return False
+            self._result.seconds[name] = time.perf_counter() - began
+            if error:
+                self._fail(connection, name, error)
+            if isinstance(error, SystemExit) and self._around.contexts.in_request():
+                raise error  # it is how gunicorn stops a worker
+        self._around.notifier.attempted(connection, self._job.source, self._result)
+        return True
+
+    def _try(self, connection: Connection, name: str) -> BaseException | None:
+        """Returns what the handler failed with. What is not its failure is raised."""
+        for tries in count(1):
+            has_begun = False
+            try:
+                with self._around.database.users_transaction(connection) as transaction:
+                    events.claim(connection, self._result.record)
+                    has_begun = True
+                    after, following = self._succeed(transaction, name)
+            except failures.OF_A_HANDLER as error:
+                failures.stop_if_debugger_quit(error)
+                if connection.is_cut:
+                    return error
+                if tries < _TRIES_AT_A_RACE and _lost_a_race(connection, error):
+                    time.sleep(random.uniform(0, 0.01 * 2**tries))
+                    continue
+                is_ours = isinstance(error, Unavailable) and not has_begun
+                if is_ours or isinstance(error, events.Superseded):
+                    raise
+                return error
+            break
+        self._result.record = after
+        if following:
+            following[0].opened = following[1]
+        return None
+
+    def _succeed(
+        self, transaction: Transaction, name: str
+    ) -> tuple[Record, tuple[Job, Opening] | None]:
+        """Call the handler, and add the record of its success to its writes."""
+        connection, job, settings = transaction.connection, self._job, self._around.settings
+        with self._watched(transaction, name):
+            outcome = invoke(
+                transaction,
+                job.source,
+                self._result.record,
+                name,
+                keep_keys=settings.keep_ids,
+                force=job.plan.force,
+            )
+            transaction.keep_session()
+        after = self._after(name, outcome)
+        if after.attempts > 1:
+            events.clear_failure(connection, after.key, name)
+        # A callback could kill the process, which the next event must not be blamed for. It must
+        # also never run for a commit that the database might yet lose.
+        may_chain = name == self._names[-1] and not (transaction.callbacks or self._rescued)
+        following = job.following() if may_chain and connection.dialect.can_chain else None
+        opening = following and following.quick_opening(settings)
+        if not (following and opening):
+            events.save(connection, after)
+            return after, None
+        # A provider that resends an inline event takes our 200 to mean that its handlers have run.
+        relaxed = bool(job.source.defer) or not job.plan.due_only
+        opened = chaining.save_and_open(connection, after, opening.record, relaxed=relaxed)
+        return after, (following, opening) if opened else None
+
+    def _fail(self, connection: Connection, name: str, error: BaseException) -> None:
+        self._result.errors[name] = error
+        if not isinstance(error, TimedOut):  # that was logged when it happened
+            _log_error(self._result.record, name, error)
+        connection.renew_if_lost()
+        after = self._after(name, outcome_of(error))
+        with events.changing(connection, after):
+            events.save(connection, after)
+            events.set_failure(connection, after.key, failure_of(name, error))
+        self._result.record = after
+
+    def _after(self, name: str, outcome: Outcome) -> Record:
+        after = transitions.with_outcome(self._result.record, name, outcome)
+        if name == self._names[-1]:
+            transitions.conclude(after, self._result, self._around.settings)
+        return after
+
+    @contextmanager
+    def _watched(self, transaction: Transaction, name: str) -> Iterator[None]:
+        connection, record = transaction.connection, self._result.record
+        handler = self._job.source.handlers.by_name.get(name)
+        timeout = (handler and handler.timeout) or self._around.settings.handler_timeout
+        cut = connection.cutter() if timeout else None
+        thread = threading.current_thread()
+        expiry: Future[TimedOut] | None = Future() if timeout else None
+
+        def on_slow(stack: str) -> None:
+            log_event(logging.WARNING, record, "slow", f"{name} is still running", stack=stack)
+
+        def on_timeout(stack: str) -> None:
+            assert timeout and expiry and cut  # noqa: PT018
+            error = TimedOut(timeout, stack)
+            try:
+                transaction.guard.condemn(f"The handler has timed out: {error}.")
+                log_event(
+                    logging.ERROR, record, "failed", f"{name} timed out: {error}", stack=stack
+                )
+                cut()
+                if connection.is_cut:
+                    self._rescued = self._rescued or Future()
+                    self._job.on_abandon(thread, self._rescued)
+            finally:
+                expiry.set_result(error)
+            if connection.is_cut:
+                self._rescue(name, error)
+
+        watch = watchdog.Watch(timeout, on_slow, on_timeout)
+        try:
+            with watch:
+                yield
+        finally:
+            if watch.expired and expiry:
+                error = expiry.result()  # the other thread has finished with our connection
+                if connection.is_cut:
+                    connection.core.invalidate()
+                raise error
+
+    def _rescue(self, name: str, error: TimedOut) -> None:
+        """Record the timeout, and run the handlers that come after the one that hangs."""
+        around, rescued = self._around, self._rescued
+        assert rescued
+        self._result.seconds[name] = error.seconds
+        try:
+            with (
+                around.contexts.for_thread(),
+                around.database.connect() as connection,
+                self._failed_once_free(connection, name, error),
+            ):
+                is_over = self._run(connection, self._names[self._names.index(name) + 1 :])
+            if is_over:
+                rescued.set_result(self._result)
+        except BaseException as trouble:
+            log_event(
+                logging.ERROR, self._result.record, "failed", "a timeout went unrecorded", trouble
+            )
+            rescued.set_exception(trouble)
+
+    @contextmanager
+    def _failed_once_free(
+        self, connection: Connection, name: str, error: TimedOut
+    ) -> Iterator[None]:
+        """The server needs a moment to free the locks of the connection that was cut."""
+        record, deadline = self._result.record, time.monotonic() + _SECONDS_FOR_LOCKS_TO_GO
+        while True:
+            try:
+                with connection.lock(record.key):
+                    self._fail(connection, name, error)
+                    yield
+                    return
+            except InProgress:
+                if self._result.record is not record or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+
+def _lost_a_race(connection: Connection, error: BaseException) -> bool:
+    return outcome_of(error) is Outcome.FAILED and any(
+        map(connection.dialect.lost_a_race, failures.causes(error))
+    )
+
+
+def _log_error(record: Record, name: str, error: BaseException) -> None:
+    outcome, detail = outcome_of(error), f"{name} raised {summary(error)}"
+    if outcome is Outcome.FAILED:
+        log_event(logging.ERROR, record, outcome.value, detail, error)
+    else:
+        log_event(logging.WARNING, record, outcome.value, detail)

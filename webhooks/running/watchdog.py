@@ -1,0 +1,108 @@
+"""Noticing handlers that run for too long. One thread watches all those of a process."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
+
+from .failures import is_ours
+
+#: After this many seconds a handler is logged, whether or not it has a timeout.
+SLOW_AFTER = 60.0
+_TICK = 0.05
+_IDLE_TICKS = 100
+
+
+class Watch:
+    """While it is entered, calls its functions with the stack of the thread that entered it.
+
+    ``on_timeout`` gets a thread of its own.
+    """
+
+    def __init__(
+        self,
+        timeout: float | None,
+        on_slow: Callable[[str], None],
+        on_timeout: Callable[[str], None],
+    ) -> None:
+        self._timeout, self._on_timeout = timeout, on_timeout
+        self._on_slow: Callable[[str], None] | None = on_slow
+        #: Once the block has ended: whether ``on_timeout`` was started.
+        self.expired = False
+
+    def __enter__(self) -> Self:
+        self._began, self._thread = time.monotonic(), threading.get_ident()
+        self._greenlet = sys.modules["gevent"].getcurrent() if "gevent" in sys.modules else None
+        _watchdog.add(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.expired = not _watchdog.remove(self)
+
+    def look(self) -> None:
+        age = time.monotonic() - self._began
+        if self._timeout is not None and age >= self._timeout:
+            stack = self._stack()
+            if _watchdog.remove(self):
+                threading.Thread(target=self._on_timeout, args=(stack,), daemon=True).start()
+        elif self._on_slow and age >= SLOW_AFTER:
+            tell, self._on_slow = self._on_slow, None
+            tell(self._stack())
+
+    def _stack(self) -> str:
+        """From where it last left this package."""
+        frame: FrameType | None = getattr(self._greenlet, "gr_frame", None)
+        frame = frame or sys._current_frames().get(self._thread)
+        frames = []
+        while frame and frame.f_globals.get("__name__") != f"{__package__}.attempt":
+            frames.append(frame)
+            frame = frame.f_back
+        steps = ((each, each.f_lineno) for each in reversed(frames) if not is_ours(each))
+        return "".join(traceback.StackSummary.extract(steps).format())
+
+
+class _Watchdog:
+    """Its thread starts when there is something to watch, and ends after a while with nothing."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._watches: set[Watch] = set()
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def add(self, watch: Watch) -> None:
+        with self._lock:
+            self._watches.add(watch)
+            must_start, self._is_running = not self._is_running, True
+        if must_start:
+            threading.Thread(target=self._run, name="webhooks-watchdog", daemon=True).start()
+
+    def remove(self, watch: Watch) -> bool:
+        """A handler may end just as its time is up. Only the first to ask gets ``True``."""
+        with self._lock:
+            was_there = watch in self._watches
+            self._watches.discard(watch)
+        return was_there
+
+    def _run(self) -> None:
+        idle, never = 0, threading.Event()
+        while not never.wait(_TICK):
+            with self._lock:
+                watches = list(self._watches)
+                idle = 0 if watches else idle + 1
+                if idle > _IDLE_TICKS:
+                    self._is_running = False
+                    return
+            for watch in watches:
+                watch.look()
+
+
+_watchdog = _Watchdog()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_watchdog.reset)

@@ -1,0 +1,74 @@
+"""Finding the events that wait for a worker, and those whose attempt does not end."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from ..model.records import WAITING, Record, State, now
+from . import rows
+from .connection import Connection
+from .search import Position, after_position
+from .tables import events, failures
+
+PAGE = 50
+#: How far another host's clock may be ahead of ours before we take it to have been wrong.
+_CLOCK_SLACK = timedelta(minutes=1)
+_MOST_AT_ONCE = 500
+
+
+def page(
+    connection: Connection, source: str, state: State, moment: datetime, after: Position | None
+) -> tuple[list[rows.Fetched], Position | None]:
+    """Events that were due at ``moment``, the longest due first, and where the next page starts."""
+    # Only failed events are indexed by due time, which spares each delivery two index writes.
+    # Pending ones are nearly all due, and have been since they arrived.
+    time = events.c.due_at if state is State.FAILED else events.c.received_at
+    query = sa.select(events).where(*_in(source, state), events.c.due_at <= moment)
+    found = connection.read(after_position(query, after, time).limit(PAGE))
+    rest = Position(getattr(found[-1], time.name), found[-1].seq) if len(found) == PAGE else None
+    return list(map(rows.Fetched, found)), rest
+
+
+def open_since(connection: Connection, source: str, before: datetime, most: int) -> list[Record]:
+    """Events whose attempt began ``before`` and has not ended."""
+    found = [
+        row
+        for state in WAITING
+        for row in connection.read(
+            sa.select(*rows.SUMMARY)
+            .where(*_in(source, state), events.c.started_at < before)
+            .limit(most)
+        )
+    ]
+    return [rows.to_record(row) for row in found[:most]]
+
+
+def correct_for_clocks(connection: Connection, sources: Sequence[str]) -> int:
+    """Make due the events whose time was set by a clock that ran ahead. Returns how many."""
+    future, corrected = now() + _CLOCK_SLACK, 0
+    failed_then = sa.exists().where(
+        failures.c.event_key == events.c.event_key, failures.c.failed_at > future
+    )
+    signs = {
+        State.PENDING: sa.and_(
+            events.c.received_at > future, (events.c.attempts == 0) | (events.c.started_at > future)
+        ),
+        State.FAILED: failed_then | (events.c.started_at > future),
+    }
+    for source in sources:
+        for state, sign in signs.items():
+            wrong = (*_in(source, state), events.c.due_at > future)
+            query = sa.select(events.c.seq).where(*wrong, sign).limit(_MOST_AT_ONCE)
+            while found := [row.seq for row in connection.read(query)]:
+                with connection.transaction():
+                    update = sa.update(events).where(events.c.seq.in_(found), *wrong)
+                    corrected += connection.write(update.values(due_at=now()))
+    return corrected
+
+
+def _in(source: str, state: State) -> tuple[sa.ColumnElement[bool], ...]:
+    # The state is a literal, because the planner cannot match a parameter to a partial index.
+    return events.c.source == source, events.c.state == sa.literal(
+        state.value, literal_execute=True
+    )
