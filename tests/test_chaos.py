@@ -7,11 +7,14 @@ import pytest
 from .support.servers import process
 
 
-@pytest.mark.parametrize("breakage", ["deduplication", "transaction"])
-def test_it_notices_a_broken_toolkit(breakage):
+@pytest.mark.parametrize(
+    ("breakage", "violation"),
+    [("deduplication", "took effect"), ("transaction", "took effect"), ("ordering", "ended on")],
+)
+def test_it_notices_a_broken_toolkit(breakage, violation):
     options = ["--database", "sqlite", "--events", 100, "--break", breakage]
     with process("benchmarks.chaos", *options, stdout=subprocess.PIPE, text=True) as child:
         output, _ = child.communicate(timeout=300)
     assert child.returncode == 1
-    assert "took effect" in output
+    assert violation in output
     assert "BROKEN" in output

@@ -19,16 +19,19 @@ def holds(kind, options):
         tempfile.TemporaryDirectory() as folder,
         closing(DATABASES[kind](Path(folder))) as database,
     ):
-        run = Run(database, options.events, options.seed, options.breakage)
+        run = Run(database, options.events, options.seed, options.breakage, Path(folder))
         run.perform()
-        violations = list(run.violations())
+        violations, misdeeds = list(run.violations()), run.misdeeds()
     print(f"{kind}, seed {options.seed}, {time.monotonic() - start:.0f} s")
     print(f"  acknowledged: {len(run.acknowledged):,} of {options.events:,} events")
     print("  answers:", ", ".join(f"{n:,} x {status}" for status, n in run.answers.most_common()))
     print("  faults:", ", ".join(f"{n} {fault}" for fault, n in run.faults.most_common()))
-    for violation in violations[:5]:
+    print("  in handlers:", "; ".join(f"{n} {misdeed}" for misdeed, n in misdeeds.most_common()))
+    for violation in violations[:10]:
         print(f"  {violation}")
-    verdict = f"BROKEN: {len(violations):,} violations" if violations else "exactly one effect each"
+    verdict = "exactly one effect each, and every key on its latest event"
+    if violations:
+        verdict = f"BROKEN: {len(violations):,} violations"
     print(f"  {verdict}", flush=True)
     return not violations
 

@@ -1,4 +1,4 @@
-"""The app that is run. By the seed, its handlers fail and now and then kill their process."""
+"""The app that is run. By the seed, its handlers fail, hang and kill their process."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import time
 import uuid
+from contextlib import suppress
 
 import sqlalchemy as sa
 from flask import Flask
@@ -16,11 +17,20 @@ from tests.support.shop import SECRET
 from webhooks import Retry, Webhooks
 from webhooks.providers import Stripe
 from webhooks.receiving import arrivals
+from webhooks.running.source import Source
 from webhooks.store.dialects import Standing, driver
 from webhooks.store.guard import Guard
 from webhooks.store.transaction import current_transaction
 
 HANDLERS = ("credit", "notify")
+#: What a handler writes once its transaction has been taken from it. None of it may be kept.
+TOO_LATE = (AFTER_TIMEOUT := "after the timeout", AFTER_LOSS := "after the connection was lost")
+HUNG_FOR_GOOD = "hangs for good"
+TIMEOUT = 0.5
+_END_OWN_CONNECTION = {
+    "postgresql": "SELECT pg_terminate_backend(pg_backend_pid())",
+    "mysql": "KILL CONNECTION_ID()",
+}
 
 
 class Model(DeclarativeBase):
@@ -38,6 +48,14 @@ class Effect(Model):
     settled_at = sa.Column(sa.Double)
 
 
+class Subscription(Model):
+    """One row for each ``latest=`` key, naming the event that wrote it last."""
+
+    __tablename__ = "subscriptions"
+    id = sa.Column(sa.String(64), primary_key=True)
+    event = sa.Column(sa.String(64))
+
+
 def break_deduplication():
     arrivals.event_key = lambda *identity: uuid.uuid4().hex * 2
 
@@ -51,10 +69,20 @@ def break_transaction():
             driver(ours.connection.core).commit()
 
 
-BREAKAGES = {"deduplication": break_deduplication, "transaction": break_transaction}
+def break_ordering():
+    on = Source.on
+    Source.on = lambda self, *types, latest=None, **options: on(self, *types, **options)
 
 
-def create(url, seed, breakage=None):
+BREAKAGES = {
+    "deduplication": break_deduplication,
+    "transaction": break_transaction,
+    "ordering": break_ordering,
+}
+
+
+def create(url, seed, journal, breakage=None):
+    """``journal`` is a file that gets a line for each misdeed, as a row would be rolled back."""
     if breakage:
         BREAKAGES[breakage]()
     logging.getLogger("webhooks").disabled = True
@@ -74,16 +102,50 @@ def create(url, seed, breakage=None):
         at = time.time() if event.source == "inline" else event.received_at.timestamp()
         db.session.add(Effect(event=event.id, handler=handler, settled_at=at))
 
+    def note(misdeed):
+        with open(journal, "a") as file:
+            file.write(f"{os.getpid()} {misdeed}\n")
+
+    def lose_connection():
+        connection = db.session.connection()
+        if statement := _END_OWN_CONNECTION.get(connection.dialect.name):
+            connection.exec_driver_sql(statement)
+        else:
+            driver(connection).close()
+        connection.exec_driver_sql("SELECT 1")
+
     def misbehave(event, handler):
         luck = random.Random(f"{seed} {event.key} {handler} {event.attempt}").random()
         if luck < 0.001:
+            note("kills")
             os.kill(os.getpid(), signal.SIGKILL)
         elif luck < 0.002:
+            note("kills")
             hooks.after_commit(lambda: os.kill(os.getpid(), signal.SIGKILL))
-        elif luck < 0.06:
+        elif luck < 0.01 and event.source == "deferred":  # a request would never be answered
+            note(HUNG_FOR_GOOD)
+            time.sleep(3600)
+        elif luck < 0.015:
+            note("hangs that wake")
+            time.sleep(TIMEOUT + 2)
+            write(event, AFTER_TIMEOUT)
+            db.session.commit()
+        elif luck < 0.02:
+            note("lost connections")
+            lose_connection()
+        elif luck < 0.025:
+            note("lost connections, ignored")
+            with suppress(sa.exc.DBAPIError):
+                lose_connection()
+            db.session.rollback()
+            write(event, AFTER_LOSS)
+            db.session.commit()
+        elif luck < 0.07:
+            note("errors")
             raise RuntimeError("on purpose")
-        elif luck < 0.08:
-            raise Retry(after=0)
+        elif luck < 0.09:
+            note("Retry")
+            raise Retry(after=0 if luck < 0.08 else 0.2)
         elif luck < 0.2:
             time.sleep(0.005)
 
@@ -96,10 +158,15 @@ def create(url, seed, breakage=None):
         write(event, "notify")
         misbehave(event, "notify")
 
+    def follow(event):
+        db.session.merge(Subscription(id=event.data["id"], event=event.id))
+        misbehave(event, "follow")
+
     for name in ("inline", "deferred"):
         source = hooks.source(name, Stripe(), secret=SECRET, defer=name == "deferred")
-        source.on("*")(credit)
-        source.on("*")(notify)
+        source.on("*", timeout=TIMEOUT)(credit)
+        source.on("*", timeout=TIMEOUT)(notify)
+        source.on("*", timeout=TIMEOUT, latest=lambda event: event.data["id"])(follow)
     app.register_blueprint(hooks, url_prefix="/webhooks")
     app.add_url_rule("/pid", "pid", lambda: str(os.getpid()))
     return app

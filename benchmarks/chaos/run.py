@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,22 +19,28 @@ from tests.support.servers import eventually, gunicorn, process
 from tests.support.shop import stripe_event, stripe_headers
 from webhooks.model.backoff import backoff
 
-from .app import HANDLERS, Effect, Model
+from . import audit
+from .app import HUNG_FOR_GOOD, Model
 
 SENDERS = 12
 COPIES = 3
+EVENTS_A_KEY = 5
 TRIES = 200
 NO_ANSWER = (OSError, http.client.HTTPException)
 
 
 class Run:
-    def __init__(self, database, events, seed, breakage):
+    def __init__(self, database, events, seed, breakage, folder):
         self.database, self.events, self.seed = database, events, seed
-        self.app = f"benchmarks.chaos.app:create({database.app_url!r}, {seed}, {breakage!r})"
+        self._folder, self._journal = folder, folder / "journal"
+        self._journal.touch()
+        arguments = (database.app_url, seed, str(self._journal), breakage)
+        self.app = f"benchmarks.chaos.app:create{arguments!r}"
         self.engine = sa.create_engine(database.url, poolclass=sa.NullPool)
         self.answers, self.faults = Counter(), Counter()
         #: When each event was first answered with 200.
         self.acknowledged = {}
+        self._sent = []
         self._workers, self._stack = [None, None], ExitStack()
         self._one_fault, self._tally = threading.Lock(), threading.Lock()
 
@@ -50,26 +56,28 @@ class Run:
             eventually(lambda: self._keep_workers_running() or not self._unfinished(), 600)
 
     def violations(self):
-        effects = defaultdict(list)
         with self.engine.connect() as connection:
-            for effect in connection.execute(sa.select(Effect)):
-                effects[effect.event, effect.handler].append(effect.settled_at)
-        for event, acknowledged_at in sorted(self.acknowledged.items()):
-            for handler in HANDLERS:
-                found = effects[event, handler]
-                if len(found) != 1:
-                    yield f"{event}: {handler} took effect {len(found)} times"
-                elif found[0] > acknowledged_at:
-                    yield f"{event}: acknowledged, lost, and saved only by a later copy"
+            yield from audit.effects(connection, self.acknowledged)
+            yield from audit.final_values(connection, self._sent)
+
+    def misdeeds(self):
+        return Counter(line.partition(" ")[2] for line in self._journal.read_text().splitlines())
 
     def _script(self):
-        """Half the copies follow the first at once, to race it. The rest come at any time."""
+        """Half the copies follow the first at once, to race it. The rest come at any time.
+
+        The events of one ``latest=`` key are sent together, and share two times between them.
+        """
         dice, timed = random.Random(self.seed), []
-        for number in range(self.events):
-            deliver = partial(self._deliver, dice.choice(["inline", "inline", "deferred"]), number)
-            first = dice.random()
-            timed += [(dice.choice([first, dice.random()]), deliver) for _ in range(COPIES - 1)]
-            timed.append((first, deliver))
+        for start in range(0, self.events, EVENTS_A_KEY):
+            source, first = dice.choice(["inline", "inline", "deferred"]), dice.random()
+            moments = [first, *(dice.choice([first, dice.random()]) for _ in range(COPIES - 1))]
+            for number in range(start, min(start + EVENTS_A_KEY, self.events)):
+                event = stripe_event(f"evt_{number}")
+                event["created"] += dice.randrange(2)
+                event["data"]["object"]["id"] = f"sub_{start}"
+                self._sent.append(event)
+                timed += [(moment, partial(self._deliver, source, event)) for moment in moments]
         kills = max(self.events // 50, 10)
         faults = {
             "web worker kills": [self._kill_web_worker] * (kills - kills // 5),
@@ -81,9 +89,8 @@ class Run:
             timed += [(dice.uniform(0.02, 0.9), partial(self._inflict, name, it)) for it in calls]
         return [step for _, step in sorted(timed, key=lambda each: each[0])]
 
-    def _deliver(self, source, number):
-        event_id = f"evt_{number}"
-        body = json.dumps(stripe_event(event_id)).encode()
+    def _deliver(self, source, event):
+        event_id, body = event["id"], json.dumps(event).encode()
         for attempt in range(1, TRIES):
             try:
                 status, _ = self._request("POST", f"/webhooks/{source}", body, stripe_headers(body))
@@ -130,11 +137,21 @@ class Run:
     def _keep_workers_running(self):
         command = ["flask", "--app", self.app, "webhooks", "work", "--concurrency", 2]
         for index, worker in enumerate(self._workers):
-            if worker is None or worker.poll() == -signal.SIGKILL:
-                started = process(*command, stderr=subprocess.DEVNULL)
-                self._workers[index] = self._stack.enter_context(started)
-            elif worker.returncode is not None:
-                raise SystemExit(f"A worker gave up, with exit status {worker.returncode}")
+            log = self._folder / f"worker-{index}.log"
+            if worker and worker.poll() is None:
+                continue
+            if worker and worker.returncode != -signal.SIGKILL:
+                self._require_abandoned_threads(worker, log)
+                self.faults["worker exits over abandoned threads"] += 1
+            with log.open("w") as stderr:
+                self._workers[index] = self._stack.enter_context(process(*command, stderr=stderr))
+
+    def _require_abandoned_threads(self, worker, log):
+        """A crash gives status 1 too, and restarting the worker would hide it."""
+        last_words = log.read_text()[-2000:]
+        has_hung = f"{worker.pid} {HUNG_FOR_GOOD}" in self._journal.read_text().splitlines()
+        if not (worker.returncode == 1 and has_hung and "abandon" in last_words.lower()):
+            raise SystemExit(f"A worker gave up, with status {worker.returncode}:\n{last_words}")
 
     def _unfinished(self):
         with self.engine.connect() as connection:
