@@ -15,6 +15,7 @@ from sqlalchemy.orm import DeclarativeBase, Session
 
 from tests.support.shop import SECRET
 from webhooks import Retry, Webhooks
+from webhooks.operations import worker
 from webhooks.providers import Stripe
 from webhooks.receiving import arrivals
 from webhooks.running.source import Source
@@ -25,7 +26,6 @@ from webhooks.store.transaction import current_transaction
 HANDLERS = ("credit", "notify")
 #: What a handler writes once its transaction has been taken from it. None of it may be kept.
 TOO_LATE = (AFTER_TIMEOUT := "after the timeout", AFTER_LOSS := "after the connection was lost")
-HUNG_FOR_GOOD = "hangs for good"
 TIMEOUT = 0.5
 _END_OWN_CONNECTION = {
     "postgresql": "SELECT pg_terminate_backend(pg_backend_pid())",
@@ -85,6 +85,7 @@ def create(url, seed, journal, breakage=None):
     """``journal`` is a file that gets a line for each misdeed, as a row would be rolled back."""
     if breakage:
         BREAKAGES[breakage]()
+    worker.MAX_ABANDONED = 2  # or the run would kill each worker long before it had enough
     logging.getLogger("webhooks").disabled = True
     app = Flask("chaos")
     app.config.update(
@@ -104,7 +105,7 @@ def create(url, seed, journal, breakage=None):
 
     def note(misdeed):
         with open(journal, "a") as file:
-            file.write(f"{os.getpid()} {misdeed}\n")
+            file.write(f"{misdeed}\n")
 
     def lose_connection():
         connection = db.session.connection()
@@ -123,7 +124,7 @@ def create(url, seed, journal, breakage=None):
             note("kills")
             hooks.after_commit(lambda: os.kill(os.getpid(), signal.SIGKILL))
         elif luck < 0.01 and event.source == "deferred":  # a request would never be answered
-            note(HUNG_FOR_GOOD)
+            note("hangs for good")
             time.sleep(3600)
         elif luck < 0.015:
             note("hangs that wake")

@@ -20,7 +20,7 @@ from tests.support.shop import stripe_event, stripe_headers
 from webhooks.model.backoff import backoff
 
 from . import audit
-from .app import HUNG_FOR_GOOD, Model
+from .app import Model
 
 SENDERS = 12
 COPIES = 3
@@ -61,7 +61,7 @@ class Run:
             yield from audit.final_values(connection, self._sent)
 
     def misdeeds(self):
-        return Counter(line.partition(" ")[2] for line in self._journal.read_text().splitlines())
+        return Counter(self._journal.read_text().splitlines())
 
     def _script(self):
         """Half the copies follow the first at once, to race it. The rest come at any time.
@@ -149,8 +149,7 @@ class Run:
     def _require_abandoned_threads(self, worker, log):
         """A crash gives status 1 too, and restarting the worker would hide it."""
         last_words = log.read_text()[-2000:]
-        has_hung = f"{worker.pid} {HUNG_FOR_GOOD}" in self._journal.read_text().splitlines()
-        if not (worker.returncode == 1 and has_hung and "abandon" in last_words.lower()):
+        if not (worker.returncode == 1 and "hung in handlers" in last_words):
             raise SystemExit(f"A worker gave up, with status {worker.returncode}:\n{last_words}")
 
     def _unfinished(self):
