@@ -26,10 +26,17 @@ celery.conf.task_publish_retry = False  # answer 503 at once; the provider retri
 
 
 # [task]
-@celery.task(acks_late=True, autoretry_for=(InProgress, HandlerFailed), retry_backoff=True)
-def process_event(key):
-    with app.app_context():
-        return hooks.process(key)
+@celery.task(bind=True, acks_late=True, max_retries=None)
+def process_event(task, key):
+    try:
+        with app.app_context():
+            return hooks.process(key)
+    except InProgress:
+        raise task.retry(countdown=5) from None
+    except HandlerFailed as error:
+        if error.retry_after is None or error.retry_after > 600:
+            raise  # the event is dead, or `work` will run it when it is due
+        raise task.retry(countdown=error.retry_after) from error
 
 
 payments = hooks.source("stripe", Stripe(), defer=process_event.delay)

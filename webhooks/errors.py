@@ -46,6 +46,9 @@ class Conflict(WebhooksError):
 class HandlerFailed(WebhooksError):
     """From ``hooks.process``: a handler raised, and that is this exception's cause."""
 
+    #: Seconds until the event is due again, or ``None`` if it is ``dead``.
+    retry_after: float | None = None
+
 
 class InvalidSignature(WebhooksError):
     """Raise in ``Provider.verify`` to name the cause of a refusal. The provider reads it."""

@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import uuid
 
 import pytest
@@ -65,6 +67,29 @@ def test_a_task_delivered_twice_gives_one_effect(broker, env, tmp_path):
     ):
         eventually(lambda: log.read_text().count("'done'") == 2)
     assert credits(env) == [4200]
+
+
+@pytest.mark.parametrize(("after", "runs"), [(3600, 1), (0.1, 6)])
+def test_the_task_retries_short_waits_and_leaves_long_ones_to_work(env, after, runs):
+    script = f"""
+from samples.celery_shop import app, celery, payments
+from webhooks import Retry
+from webhooks.testing import deliver
+
+celery.conf.task_always_eager = True  # a retry follows at once
+
+@payments.on("*")
+def not_yet(event):
+    print("ran")
+    if event.attempt < 6:
+        raise Retry(after={after})
+
+deliver(app.test_client(), "stripe", {SAMPLE!r})
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | env, text=True, timeout=60
+    )
+    assert output.split() == ["ran"] * runs
 
 
 def test_a_lost_task_is_picked_up_by_work(broker, env):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..errors import HandlerFailed
 from ..model.events import is_key
-from ..model.records import WAITING, Outcome, Selection
+from ..model.records import WAITING, Outcome, Selection, now
 from ..model.text import printable
 from ..running.dispatch import Dispatcher
 from ..running.plans import TASK
@@ -23,5 +23,8 @@ def process(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> 
         raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
     # If the last attempt had crashed, the event is now dead and nothing ran. A retry cannot help.
     if result.ran and (errors := result.raised(Outcome.FAILED) or result.raised(Outcome.RETRY)):
-        raise HandlerFailed(printable(result.complaint)) from errors[0]
+        failed = HandlerFailed(printable(result.complaint))
+        if due_at := result.record.due_at:
+            failed.retry_after = max((due_at - now()).total_seconds(), 0.0)
+        raise failed from errors[0]
     return result.record.state.value
