@@ -7,6 +7,7 @@ from bdb import BdbQuit
 import pytest
 import sqlalchemy as sa
 
+from ..receiving.test_batches import Batches, batch
 from ..support.services import cut_connections
 from ..support.shop import Effect, fail
 
@@ -97,18 +98,18 @@ def test_a_clash_is_tried_again_at_once_and_fails_if_it_persists(shop, clash):
 
 
 @pytest.mark.parametrize("kind", SERVERS)
-def test_threads_that_clash_under_serializable_finish_every_event(url, make_shop):
+def test_threads_that_clash_under_serializable_finish_every_event(kind, url, make_shop):
+    count = 300 if kind == "postgresql" else 40  # MariaDB's deadlocks are slower
     options = {"isolation_level": "SERIALIZABLE"}
     shop = make_shop(url, SQLALCHEMY_ENGINE_OPTIONS=options, WEBHOOKS_RETRY_BASE=0)
 
-    @shop.source(defer=True).on("*")
+    @shop.source(provider=Batches(), defer=True).on("*")
     def number(event):
         shop.write(str(shop.db.session.scalar(sa.select(sa.func.count(Effect.id)))))
 
-    for each in range(40):
-        shop.deliver(id=f"evt_{each}")
+    shop.deliver(batch(*map(str, range(count))))
     assert shop.cli("work", "--burst", "--concurrency", "4").exit_code == 0
-    assert sorted(map(int, shop.effects())) == list(range(40))
+    assert sorted(map(int, shop.effects())) == list(range(count))
 
 
 @pytest.mark.parametrize("error", [SystemExit(0), CancelledError()], ids=repr)
