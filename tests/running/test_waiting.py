@@ -86,6 +86,13 @@ def test_repeated_short_waits_are_stretched_to_at_most_a_minute(lite, clock, cap
     assert 0.75 * longest <= stretched[-1] <= max(stretched) <= longest
 
 
+def test_with_no_backoff_an_event_still_waits_as_often_as_it_could_fail(lite):
+    lite.config.update(WEBHOOKS_RETRY_BASE=0, WEBHOOKS_MAX_ATTEMPTS=3)
+    attempts = raising(lite, lambda attempt: Retry())
+    lite.cli("work", "--burst")
+    assert (attempts, lite.states()) == ([1, 2, 3], {"evt_1": "dead"})
+
+
 def test_a_failure_beside_a_retry_still_counts(lite):
     lite.config["WEBHOOKS_MAX_ATTEMPTS"] = 2
     source = lite.ledger()

@@ -101,7 +101,10 @@ def _next_wait(record: Record, result: Result, settings: Settings) -> timedelta 
     usual = settings.wait_after(_tries(record))
     record.waits += 1
     record.waiting_since = record.waiting_since or now()
-    if now() - record.waiting_since >= settings.longest_wait:
+    if settings.longest_wait:
+        if now() - record.waiting_since >= settings.longest_wait:
+            return None
+    elif record.attempts >= settings.max_attempts:  # with no backoff there is no time to go by
         return None
     asked = usual if result.retry_after is None else timedelta(seconds=result.retry_after)
     if record.waits == 1:
