@@ -98,18 +98,40 @@ def test_a_clash_is_tried_again_at_once_and_fails_if_it_persists(shop, clash):
 
 
 @pytest.mark.parametrize("kind", SERVERS)
-def test_threads_that_clash_under_serializable_finish_every_event(kind, url, make_shop):
-    count = 300 if kind == "postgresql" else 40  # MariaDB's deadlocks are slower
+def test_threads_that_clash_under_serializable_finish_every_event(url, make_shop):
     options = {"isolation_level": "SERIALIZABLE"}
     shop = make_shop(url, SQLALCHEMY_ENGINE_OPTIONS=options, WEBHOOKS_RETRY_BASE=0)
 
     @shop.source(provider=Batches(), defer=True).on("*")
     def number(event):
         shop.write(str(shop.db.session.scalar(sa.select(sa.func.count(Effect.id)))))
+        shop.db.session.flush()
+        time.sleep(0.01)  # so that transactions overlap, and clash as they commit
 
-    shop.deliver(batch(*map(str, range(count))))
+    shop.deliver(batch(*map(str, range(20))))
     assert shop.cli("work", "--burst", "--concurrency", "4").exit_code == 0
-    assert sorted(map(int, shop.effects())) == list(range(count))
+    assert sorted(map(int, shop.effects())) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_clash_that_shows_after_the_handler_returns_is_no_outage(url, make_shop):
+    shop, seen = make_shop(url, SQLALCHEMY_ENGINE_OPTIONS={"isolation_level": "SERIALIZABLE"}), []
+    rival = shop.outside.execution_options(isolation_level="SERIALIZABLE")
+
+    @shop.source(defer=True).on("*")
+    def credit(event):
+        shop.db.session.execute(sa.select(Effect)).all()
+        shop.write(event.id)
+        shop.db.session.flush()
+        seen.append(event.id)
+        if seen.count(event.id) == 1:
+            with rival.begin() as connection:
+                connection.execute(sa.select(Effect)).all()
+                connection.execute(sa.insert(Effect).values(what="rival"))
+
+    assert work_through(shop, *"abcdef").exit_code == 0
+    assert seen == list("aabbccddeeff")
+    assert [each for each in shop.effects() if each != "rival"] == list("abcdef")
 
 
 @pytest.mark.parametrize("error", [SystemExit(0), CancelledError()], ids=repr)

@@ -177,7 +177,7 @@ def test_a_slow_attempt_is_logged_once_with_its_stack(lite, monkeypatch, caplog,
     monkeypatch.setattr("webhooks.running.watchdog.SLOW_AFTER", 0.1)
 
     def reports():
-        return [it.getMessage() for it in caplog.records if "in dawdle" in it.getMessage()]
+        return [text for text in map(caplog.handler.format, caplog.records) if "in dawdle" in text]
 
     @lite.source(defer=defer).on("*")
     def dawdle(event):
