@@ -203,3 +203,19 @@ def test_check_names_an_attempt_that_has_run_for_a_minute(shop):
     assert [each.exit_code for each in checks] == [0, 1]
     assert "evt_1" in checks[1].output
     assert shop.cli("check").exit_code == 0
+
+
+def test_where_the_connection_cannot_be_cut_a_late_handler_still_commits_nothing(
+    shared_database, make_shop, caplog
+):
+    options = {"connect_args": {"check_same_thread": True}, "poolclass": sa.NullPool}
+    shop = make_shop(shared_database("sqlite"), SQLALCHEMY_ENGINE_OPTIONS=options)
+
+    @shop.source().on("*", timeout=0.1)
+    def ship(event):
+        shop.write(event.id)
+        shop.db.session.commit()
+        eventually(lambda: "timed out" in caplog.text, 20)
+
+    assert shop.deliver().status_code == 500
+    assert (shop.effects(), shop.states()) == ([], {"evt_1": "failed"})
