@@ -43,6 +43,19 @@ class Outcome(StrEnum):
         return self in (Outcome.SUCCEEDED, Outcome.REPEAT, Outcome.STALE)
 
 
+class Origin(StrEnum):
+    """How an event came to be stored, if not by a delivery."""
+
+    FILE = "file"
+    FILE_IN_PART = "file, in part"  # for one handler; the others wait for a delivery
+    BACKFILL = "backfill"
+    MARKED = "mark-done"
+
+
+#: Such a copy may differ from the delivered one in harmless ways, so it is never compared.
+UNCOMPARED = (Origin.BACKFILL, Origin.MARKED)
+
+
 class KeyKind(StrEnum):
     ONCE = "once"  # hooks.once
     REQUEST = "request"  # an Idempotency-Key header
@@ -70,6 +83,8 @@ class Record:
     occurred_at: datetime | None
     received_at: datetime
     state: State = State.PENDING
+    #: ``None`` for a delivery, and for all that release 0.1.0 stores.
+    origin: Origin | None = None
     #: Why this element of a batch is not an event.
     defect: str | None = None
     #: Rises with every change. A write that expects an older version changes nothing.
@@ -94,6 +109,7 @@ class Glance(NamedTuple):
 
     state: State
     digest: str
+    origin: Origin | None
 
 
 class Failure(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from ..errors import CallbackFailed, NotAnEvent
 from ..model.exact_json import plain
-from ..model.records import Record, Selection, State
+from ..model.records import Origin, Record, Selection, State
 from ..model.verdicts import Report, Verdict
 from ..providers.kit.base import MissingEventHeader
 from ..receiving.arrivals import Arrival, arrivals_in
 from ..receiving.former_ids import under_stored_ids
-from ..receiving.inbox import Inbox, provider_sees_no_difference
+from ..receiving.inbox import Inbox, is_conflict
 from ..running.failures import summary
 from ..running.plans import Plan
 from ..running.source import Source
@@ -92,6 +92,7 @@ class Importer:
                 for it in self._providers_own(value)
             ]
         for arrival, as_filed, since in found:
+            arrival.origin = Origin.FILE
             if self.selection.matches(as_filed):
                 yield _Candidate(arrival, arrival.first_record(), since)
             else:
@@ -138,9 +139,9 @@ class Importer:
             conflicts = [receipt.verdict is Verdict.CONFLICT for receipt in receipts]
             known = self._stored(admitted)
         runnable = []
-        for each, is_conflict in zip(admitted, conflicts, strict=True):
+        for each, differs in zip(admitted, conflicts, strict=True):
             record = known.get(each.record.key, each.record)
-            if is_conflict:
+            if differs:
                 detail = "another event has this ID and different content"
                 yield Report(replace(record, state=State.CONFLICT), Verdict.CONFLICT, detail)
             else:
@@ -154,7 +155,7 @@ class Importer:
         if first is None or first.digest == each.record.digest:
             return False
         with self.inbox.database.connect() as connection:
-            return not provider_sees_no_difference(connection, each.arrival)
+            return is_conflict(connection, each.arrival, first)
 
     def _stored(self, candidates: list[_Candidate]) -> dict[str, Record]:
         keys = tuple(each.record.key for each in candidates)

@@ -13,7 +13,7 @@ from ..errors import CallbackFailed, NotAnEvent, Unavailable
 from ..model import exact_json
 from ..model.credentials import Secret, is_credential, storable
 from ..model.events import Event, Headers, event_key
-from ..model.records import Content, Outcome, Record, State
+from ..model.records import Content, Origin, Outcome, Record, State
 from ..providers.kit.base import (
     MAX_BATCH,
     MAX_NESTING,
@@ -47,6 +47,7 @@ class Arrival:
     received_at: datetime
     headers: Callable[[], dict[str, str]]
     defect: str | None = None
+    origin: Origin | None = None
     #: From an export: the state that it keeps, and whether its payload was gone already.
     finished_as: State | None = None
     pruned: bool = False
@@ -64,6 +65,7 @@ class Arrival:
             occurred_at=parsed.occurred_at,
             received_at=self.received_at,
             defect=self.defect,
+            origin=self.origin,
             content=None if self.pruned else Content(_serialise(parsed.payload), headers),
             pruned=self.pruned,
         )

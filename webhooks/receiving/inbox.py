@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import InProgress, Unavailable
 from ..model.logs import fields, log
-from ..model.records import FINISHED, UNFINISHED, WAITING, Glance, Outcome, State, now
+from ..model.records import FINISHED, UNCOMPARED, UNFINISHED, WAITING, Glance, Outcome, State, now
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
@@ -81,7 +81,9 @@ class Inbox:
         receipts = []
         for arrival in arrivals:
             if receipt := stored.pop(arrival.key, None):
-                seen[arrival.key] = Glance(receipt.state or State.PENDING, arrival.digest)
+                seen[arrival.key] = Glance(
+                    receipt.state or State.PENDING, arrival.digest, arrival.origin
+                )
             elif arrival.key not in seen:
                 raise Unavailable(_VANISHED)
             elif self._keep_if_conflict(held.get(), arrival, seen[arrival.key]):
@@ -133,7 +135,7 @@ class Inbox:
                 settled[arrival.key] = settled[arrival.key]._replace(verdict=Verdict.DUPLICATE)
 
     def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
-        if seen.digest == arrival.digest or provider_sees_no_difference(connection, arrival):
+        if not is_conflict(connection, arrival, seen):
             return False
         record = arrival.conflict_record()
         events.add(connection, record)
@@ -204,7 +206,14 @@ def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Recei
     return receipts
 
 
-def provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:
+def is_conflict(connection: Connection, arrival: Arrival, seen: Glance | Record) -> bool:
+    """Whether ``arrival`` has other content than the event that is stored under its key."""
+    if seen.digest == arrival.digest or seen.origin in UNCOMPARED or arrival.origin in UNCOMPARED:
+        return False
+    return not _provider_sees_no_difference(connection, arrival)
+
+
+def _provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:
     first = events.load(connection, arrival.key)
     if not (first and first.content and first.type == arrival.parsed.type):
         return False

@@ -21,8 +21,10 @@ _BYTES_A_STATEMENT = 2 * rows.PIECE_BYTES
 _THIS = events.c.event_key == sa.bindparam("key")
 _THESE = events.c.event_key.in_(sa.bindparam("keys", expanding=True))
 _UNCHANGED = sa.and_(_THIS, events.c.version == sa.bindparam("expected"))
-_GLANCE = sa.select(events.c.state, events.c.digest).where(_THIS)
-_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest).where(_THESE)
+_GLANCE = sa.select(events.c.state, events.c.digest, events.c.origin).where(_THIS)
+_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest, events.c.origin).where(
+    _THESE
+)
 _LOAD = sa.select(events).where(_THIS)
 _LOAD_MANY = sa.select(events).where(_THESE)
 _CLAIM = sa.select(events.c.version).where(_UNCHANGED).with_for_update(skip_locked=True)
@@ -45,14 +47,18 @@ class Superseded(InProgress):
 def glances(connection: Connection, keys: Sequence[str]) -> dict[str, Glance]:
     if len(keys) == 1:
         found = connection.run_prepared(_GLANCE, {"key": keys[0]}).rows
-        return {keys[0]: Glance(State(found[0][0]), found[0][1])} if found else {}
+        return {keys[0]: _glance(*found[0])} if found else {}
     return {
-        key: Glance(State(state), digest)
+        key: _glance(*columns)
         for start in range(0, len(keys), _KEYS_A_STATEMENT)
-        for key, state, digest in connection.read(
+        for key, *columns in connection.read(
             _GLANCES, {"keys": keys[start : start + _KEYS_A_STATEMENT]}
         )
     }
+
+
+def _glance(state: str, digest: str, origin: str | None) -> Glance:
+    return Glance(State(state), digest, rows.origin_of(origin))
 
 
 def load(connection: Connection, key: str) -> Record | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from ..model.credentials import storable
-from ..model.records import Content, Outcome, Record, State
+from ..model.records import Content, Origin, Outcome, Record, State
 from .connection import Connection
 from .tables import events, pieces
 
@@ -22,8 +22,16 @@ SUMMARY = [
 
 #: The columns that :func:`progress` gives, apart from the version.
 PROGRESS = (
-    "state", "attempts", "waits", "waiting_since", "started_at", "due_at", "handlers", "replays"
-)  # fmt: skip
+    "state",
+    "attempts",
+    "waits",
+    "waiting_since",
+    "started_at",
+    "due_at",
+    "origin",
+    "handlers",
+    "replays",
+)
 
 _PIECES = (
     sa.select(pieces.c.content)
@@ -85,6 +93,7 @@ def progress(record: Record) -> dict[str, Any]:
         "waiting_since": record.waiting_since,
         "started_at": record.started_at,
         "due_at": record.due_at,
+        "origin": record.origin and record.origin.value,
         "handlers": record.handlers,
         "replays": record.replays,
     }
@@ -106,6 +115,10 @@ def to_row(record: Record, first_piece: bytes | None) -> dict[str, Any]:
     }
 
 
+def origin_of(stored: str | None) -> Origin | None:
+    return None if stored is None else Origin(stored)
+
+
 def to_record(row: Any, content: Content | None = None) -> Record:
     column = row._asdict()
     return Record(
@@ -121,6 +134,7 @@ def to_record(row: Any, content: Content | None = None) -> Record:
         defect=column["defect"],
         version=column["version"],
         attempts=column["attempts"],
+        origin=origin_of(column["origin"]),
         waits=column["waits"] or 0,
         waiting_since=column["waiting_since"],
         started_at=column["started_at"],

@@ -32,6 +32,7 @@ events = sa.Table(
     sa.Column("content", BLOB),
     sa.Column("waits", sa.Integer),
     sa.Column("waiting_since", Moment),
+    sa.Column("origin", sa.String),
     implicit_returning=False,
 )
 

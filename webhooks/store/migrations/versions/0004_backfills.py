@@ -1,0 +1,8 @@
+"""Keep each source's progress in backfilling."""
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Count refused deliveries, and keep some."""
+
+revision = "0005"
+down_revision = "0004"
+
+
+def upgrade() -> None:
+    pass
