@@ -1,0 +1,1 @@
+"""Clients for the providers' lists of past events, to pass as a source's ``backfill=``."""
