@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from ..errors import InProgress, Unavailable
 from ..model.logs import fields, log
-from ..model.records import FINISHED, UNCOMPARED, UNFINISHED, WAITING, Glance, Outcome, State, now
+from ..model.records import (
+    FINISHED,
+    UNCOMPARED,
+    UNFINISHED,
+    WAITING,
+    Glance,
+    Outcome,
+    Record,
+    State,
+    now,
+)
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
