@@ -92,7 +92,8 @@ class Importer:
                 for it in self._providers_own(value)
             ]
         for arrival, as_filed, since in found:
-            arrival.origin = Origin.FILE
+            arrival.only_handler = self.plan.handler
+            arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
             if self.selection.matches(as_filed):
                 yield _Candidate(arrival, arrival.first_record(), since)
             else:

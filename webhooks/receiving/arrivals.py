@@ -48,6 +48,8 @@ class Arrival:
     headers: Callable[[], dict[str, str]]
     defect: str | None = None
     origin: Origin | None = None
+    #: With the origin ``FILE_IN_PART``, the one handler that is to run.
+    only_handler: str | None = None
     #: From an export: the state that it keeps, and whether its payload was gone already.
     finished_as: State | None = None
     pruned: bool = False
@@ -76,6 +78,8 @@ class Arrival:
             return self._first
         record, source = self.record(), self.source
         names = source.matching(record.type)
+        if self.only_handler:
+            names = [name for name in names if name == self.only_handler]
         if self.finished_as:
             record.state = self.finished_as
         elif record.defect:
@@ -83,7 +87,7 @@ class Arrival:
         elif source.accept and not _ask("accept", source.accept, self, record):
             record.state = State.DISCARDED
         # A process that only defers may not have imported any handlers.
-        elif names or (source.defer and not source.handlers.by_name):
+        elif names or (source.defer and not (source.handlers.by_name or self.only_handler)):
             record.handlers = dict.fromkeys(names, Outcome.PENDING)
             record.due_at = record.received_at
         else:

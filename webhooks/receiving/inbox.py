@@ -14,6 +14,7 @@ from ..model.records import (
     UNFINISHED,
     WAITING,
     Glance,
+    Origin,
     Outcome,
     Record,
     State,
@@ -42,6 +43,8 @@ class Receipt(NamedTuple):
     #: ``None`` for a conflict, and while someone else has the event.
     state: State | None = None
     retry_after: float | None = None
+    #: A file has given it to one handler, and the others have yet to see it.
+    is_partial: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Inbox:
                 raise Unavailable(_VANISHED)
             elif self._keep_if_conflict(held.get(), arrival, seen[arrival.key]):
                 receipt = Receipt(Verdict.CONFLICT)
-            receipts.append(receipt or Receipt(Verdict.DUPLICATE, seen[arrival.key].state))
+            receipts.append(receipt or _duplicate(seen[arrival.key]))
         return receipts
 
     def _store(
@@ -161,7 +164,7 @@ class Inbox:
                 it.source,
                 it.key,
                 REDELIVERY,
-                it.record().content if was.state is State.IGNORED else None,
+                it.record().content if was.state in FINISHED else None,
             )
             for it, was in unfinished
         ]
@@ -181,10 +184,14 @@ class Inbox:
         seen = events.glances(connection, [arrival.key]).get(arrival.key)
         if seen and self._keep_if_conflict(connection, arrival, seen):
             return Receipt(Verdict.CONFLICT)
-        duplicate = seen and Receipt(Verdict.DUPLICATE, seen.state)
+        duplicate = seen and _duplicate(seen)
         if duplicate and not _needs_running(arrival, duplicate):
             return duplicate
         return Receipt(Verdict.BUSY)
+
+
+def _duplicate(seen: Glance) -> Receipt:
+    return Receipt(Verdict.DUPLICATE, seen.state, is_partial=seen.origin is Origin.FILE_IN_PART)
 
 
 def _needs_running(arrival: Arrival, admitted: Receipt) -> bool:
@@ -193,7 +200,7 @@ def _needs_running(arrival: Arrival, admitted: Receipt) -> bool:
         return state is State.PENDING and not source.defer
     if admitted.verdict is not Verdict.DUPLICATE:
         return False
-    if state is State.IGNORED:
+    if state is State.IGNORED or (admitted.is_partial and state is not State.DISCARDED):
         return bool(source.matching(arrival.parsed.type))
     return not (state in FINISHED or arrival.defect or (state in WAITING and source.defer))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..model.records import UNFINISHED, WAITING, Outcome, Record, State, now
+from ..model.records import UNFINISHED, WAITING, Origin, Outcome, Record, State, now
 from .source import Source
 
 
@@ -15,11 +15,18 @@ class Plan:
     handler: str | None = None
     force: bool = False
     due_only: bool = False
+    #: The provider has sent the event, so it is new even if a file has given it to one handler.
+    is_delivery: bool = False
 
     def covers(self, record: Record) -> bool:
         if self.due_only and not (record.due_at and record.due_at <= now()):
             return False
-        return record.state in self.states and not record.defect
+        is_left = self.completes(record) and record.state is State.DONE
+        return (is_left or record.state in self.states) and not record.defect
+
+    def completes(self, record: Record) -> bool:
+        """Whether it runs the handlers that ``replay --file --handler`` has left out."""
+        return self.is_delivery and record.origin is Origin.FILE_IN_PART
 
     def handlers(self, source: Source, record: Record) -> list[str]:
         """The names of the handlers to run, in order.
@@ -28,7 +35,9 @@ class Plan:
         """
         if not self.covers(record):
             return []
-        wanted = {*source.matching(record.type), *record.handlers}
+        wanted = set(record.handlers)
+        if record.origin is not Origin.FILE_IN_PART or self.handler or self.is_delivery:
+            wanted.update(source.matching(record.type))
         in_order = dict.fromkeys([*source.handlers.by_name, *record.handlers])
         return [name for name in in_order if name in wanted and self._runs(name, record)]
 
@@ -41,7 +50,7 @@ class Plan:
         return self.force or not outcome.settled
 
 
-REDELIVERY = Plan((*UNFINISHED, State.IGNORED))
+REDELIVERY = Plan((*UNFINISHED, State.IGNORED), is_delivery=True)
 TASK = Plan(WAITING)
 DUE = Plan(WAITING, due_only=True)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from ..errors import Retry
-from ..model.records import WAITING, Outcome, Record, State, now
+from ..model.records import WAITING, Origin, Outcome, Record, State, now
 from ..model.settings import Settings
 from .failures import outcome_of, summary
 from .plans import Plan
@@ -48,6 +48,8 @@ def open_attempt(record: Record, settings: Settings) -> None:
 
 def reopen(record: Record, names: list[str], plan: Plan) -> None:
     """Make a stored event ready to run the handlers ``names``."""
+    if plan.completes(record):
+        record.state, record.origin = State.PENDING, Origin.FILE
     if record.state is State.IGNORED or (record.state is State.DISCARDED and not plan.handler):
         record.state = State.PENDING
     record.handlers |= {name: Outcome.PENDING for name in names if name not in record.handlers}
