@@ -90,7 +90,6 @@ def test_a_providers_json_as_people_save_it(lite, replay_file, content):
         ('{"id": ', 2, "ends too soon"),
         ("oops", 2, "not valid JSON"),
         ('{"type": "paid"}', 2, "no 'id'"),
-        (LINES[1].encode("latin-1"), 2, "not UTF-8"),
         (PRETTY[1].replace('"paid"', "paid"), 4, "not valid JSON"),
         ('{"format": "flask-webhook-inbox", "version": 2}', 2, "upgrade"),
         ('{"format": "flask-webhook-inbox", "version": 1, "source": "stripe"}', 2, "received_at"),
@@ -98,8 +97,7 @@ def test_a_providers_json_as_people_save_it(lite, replay_file, content):
 )
 def test_a_broken_line_is_named_and_the_others_are_kept(lite, replay_file, broken, line, cause):
     lite.ledger()
-    parts = [it if isinstance(it, bytes) else it.encode() for it in (LINES[0], broken, LINES[2])]
-    result = replay_file(lite, b"\n".join(parts), "--source", "stripe")
+    result = replay_file(lite, "\n".join([LINES[0], broken, LINES[2]]), "--source", "stripe")
     (message,) = result.stderr.splitlines()
     assert message.startswith(f"line {line}: ")
     assert cause in message

@@ -53,5 +53,3 @@ def examples(*lines: str) -> str:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
-# An undecodable byte is then reported with its line, and spoils no other.
-JSON_FILE = click.File(encoding="utf-8-sig", errors="surrogateescape")

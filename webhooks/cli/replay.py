@@ -1,7 +1,6 @@
 """``replay`` and ``export``."""
 
 from dataclasses import replace
-from typing import TextIO
 
 import click
 
@@ -15,7 +14,8 @@ from ..running.plans import Plan, replay_plan
 from ..runtime import Runtime
 from ..store import events
 from . import terminal
-from .command import JSON_FILE, examples, json_option
+from .command import examples, json_option
+from .files import STDIN, USERS_FILE, encoding_option, lines_of
 from .filters import Filters, chosen, count, with_filters
 from .reports import print_reports
 
@@ -39,7 +39,8 @@ from .reports import print_reports
 )
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before --force.")
 @click.option("--dry-run", is_flag=True, help="Say what would run, and change nothing.")
-@click.option("--file", type=JSON_FILE, help="An export, or with --source a provider's JSON.")
+@click.option("--file", type=USERS_FILE, help="An export, or with --source a provider's JSON.")
+@encoding_option
 @json_option
 def replay(
     runtime: Runtime,
@@ -48,7 +49,8 @@ def replay(
     force: bool,
     yes: bool,
     dry_run: bool,
-    file: TextIO | None,
+    file: str | None,
+    encoding: str,
     as_json: bool,
 ) -> None:
     """Run stored events again, oldest first, or store and run those in a file.
@@ -62,7 +64,7 @@ def replay(
     ask = force and not (yes or dry_run)
     if file:
         if ask:
-            if file.name == "<stdin>":
+            if file == STDIN:
                 raise click.UsageError("With --file -, --force needs --yes: it cannot ask.")
             _confirm("Events whose IDs were pruned may take effect a second time.")
         only_source = runtime.sources[filters.sources[0]] if len(filters.sources) == 1 else None
@@ -75,7 +77,7 @@ def replay(
             admit_old=force,
             dry_run=dry_run,
         )
-        imported = terminal.tracked(importer.run(documents(file)), "Replaying")
+        imported = terminal.tracked(importer.run(documents(lines_of(file, encoding))), "Replaying")
         print_reports(imported, as_json=as_json, name_skipped=False, nothing="No events found.")
         return
     if not filters.given and not handler:

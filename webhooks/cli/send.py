@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -20,7 +20,8 @@ from ..running.source import Source
 from ..runtime import Runtime
 from ..web.endpoint import tenant_url
 from . import terminal
-from .command import JSON_FILE, examples
+from .command import examples
+from .files import USERS_FILE, encoding_option, lines_of
 from .filters import source_named
 from .terminal import safe
 
@@ -35,14 +36,15 @@ _LOCAL = "--to http://127.0.0.1:8000/webhooks"
     )
 )
 @click.argument("name", metavar="SOURCE")
-@click.argument("file", type=JSON_FILE)
+@click.argument("file", type=USERS_FILE)
 @click.option("--to", "url", required=True, metavar="URL", help="The source's full URL.")
 @click.option("--times", default=1, type=click.IntRange(1, 1000), help="Send this many at once.")
 @click.option("--id", "event_id", help="The event ID, if the body holds none or another.")
 @click.option("--type", "event_type", help="The event type, likewise.")
 @click.option("--tenant", help="Whose secret to sign with, or Shopify's shop.")
+@encoding_option
 def send(
-    runtime: Runtime, name: str, file: TextIO, url: str, times: int, **given: str | None
+    runtime: Runtime, name: str, file: str, url: str, times: int, encoding: str, **given: str | None
 ) -> None:
     """Sign the events in FILE afresh and post them, as the provider would.
 
@@ -52,7 +54,7 @@ def send(
     if not re.match(r"https?://[^/?]", url):
         raise click.BadParameter("it must begin with http:// or https://", param_hint="--to")
     outcomes: set[bool] = set()
-    for document in documents(file):
+    for document in documents(lines_of(file, encoding)):
         if isinstance(document, Broken):
             terminal.note(f"line {document.line}: {document.reason}")
             outcomes.add(False)

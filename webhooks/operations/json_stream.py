@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ..model.exact_json import decoder
 
 _GAP = re.compile(r"[ \t\r\n,\ufeff]*")
-_UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 
 class Document(NamedTuple):
@@ -24,10 +23,7 @@ class Broken(NamedTuple):
 
 
 def documents(lines: Iterable[str]) -> Iterator[Document | Broken]:
-    """JSON Lines, indented objects and the elements of arrays. A broken one spoils no other.
-
-    ``lines`` come from a file opened with ``errors="surrogateescape"``.
-    """
+    """JSON Lines, indented objects and the elements of arrays. A broken one spoils no other."""
     source = _Lines(lines)
     arrays: list[int] = []
     while source.advance():
@@ -88,16 +84,12 @@ def _next_document(source: _Lines) -> Document | Broken:
     for _ in range(text.count("\n", start, end)):
         source.advance()
     source.column = end - last_line_start
-    if _UNDECODABLE.search(text, start, end):
-        return Broken(first, "it is not UTF-8; save the file as UTF-8")
     return Document(first, value)
 
 
 def _skip_broken(source: _Lines, problem: str, at: int) -> Broken:
     first, opening = source.number, source.text[source.column :]
-    if _UNDECODABLE.search(opening):
-        broken = Broken(first, "it is not UTF-8; save the file as UTF-8")
-    elif at == first or opening.strip() == "{":
+    if at == first or opening.strip() == "{":
         broken = Broken(at, f"it is not valid JSON: {problem}")
     else:
         broken = Broken(first, "it is not valid JSON: it ends too soon")
