@@ -1,1 +1,17 @@
 """Clients for the providers' lists of past events, to pass as a source's ``backfill=``."""
+
+from .github import GitHubDeliveries
+from .gocardless import GoCardlessEvents
+from .paddle import PaddleNotifications
+from .paypal import PayPalEvents
+from .square import SquareEvents
+from .stripe import StripeEvents
+
+__all__ = [
+    "GitHubDeliveries",
+    "GoCardlessEvents",
+    "PaddleNotifications",
+    "PayPalEvents",
+    "SquareEvents",
+    "StripeEvents",
+]

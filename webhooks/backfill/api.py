@@ -1,0 +1,182 @@
+"""Requests to a vendor's API: time limits, waiting out trouble, and guarding the credential."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urljoin
+
+from ..errors import ConfigurationError
+from ..model import exact_json
+from ..model.backoff import backoff
+from ..model.credentials import Secret, handles_secrets, masked
+from ..model.text import printable, shorten
+from .base import ListingFailed
+
+if TYPE_CHECKING:
+    import requests
+
+#: Seconds to connect, and of silence while reading.
+TIMEOUT = (10, 30)
+MAX_TRIES = 6
+#: Seconds of waiting between the tries of one request, in all.
+MAX_WAIT = 120
+MAX_REDIRECTS = 3
+
+#: A function is called for each request, so it can renew a token that expires.
+Credential = str | Callable[[], str]
+
+_URL = re.compile(r"(https?://[^\s/\\@?#]+)(/[^\s?#]*)?")
+
+
+@dataclass(frozen=True, repr=False)
+class Reply:
+    body: Any
+    #: The next page's URL, from the ``Link`` header.
+    next_link: str | None
+
+
+@dataclass(frozen=True)
+class _Trouble:
+    """A failure that may pass."""
+
+    cause: str
+    #: How many seconds the vendor asked us to wait.
+    wait: float = 0
+
+
+class Api:
+    """One vendor's API at one URL. It sends nothing to any other host."""
+
+    @handles_secrets
+    def __init__(
+        self,
+        vendor: str,
+        url: str,
+        credential: Credential,
+        headers: Mapping[str, str] | None = None,
+        scheme: str = "Bearer",
+    ) -> None:
+        if not (parts := _URL.fullmatch(url)):
+            raise ConfigurationError(
+                f"The url= for {vendor}'s API must be an http(s) URL without a user or a query."
+            )
+        self.vendor, self.url, self._origin = vendor, url.rstrip("/"), parts[1]
+        self._headers, self._scheme = {"Accept": "application/json", **(headers or {})}, scheme
+        self._credential = Secret(
+            credential if callable(credential) else checked_credential(vendor, credential)
+        )
+
+    def with_headers(self, headers: Mapping[str, str]) -> Self:
+        other = copy(self)
+        other._headers = {**self._headers, **headers}
+        return other
+
+    def failure(self, cause: str) -> ListingFailed:
+        return ListingFailed(f"{self.vendor}'s events could not be listed: {cause}")
+
+    @handles_secrets
+    def request(self, method: str, path: str, **options: Any) -> Reply:
+        """The JSON at a path under our URL. ``options`` are ``params``, ``json`` or ``data``."""
+        tries, waited = 0, 0.0
+        while isinstance(outcome := self._try(method, path, options), _Trouble):
+            tries += 1
+            wait = max(outcome.wait, backoff(tries, 1, 30))
+            if waited + wait > MAX_WAIT:
+                raise self.failure(f"{outcome.cause}. Try again in {wait:,.0f} s.")
+            if tries == MAX_TRIES:
+                raise self.failure(f"{outcome.cause}, in the last of {tries} tries.")
+            time.sleep(wait)
+            waited += wait
+        return outcome
+
+    def _try(self, method: str, path: str, options: Mapping[str, Any]) -> Reply | _Trouble:
+        import requests  # slow to load, and a web process never lists events
+
+        given = self._credential.value
+        token = checked_credential(self.vendor, given()) if callable(given) else given
+        try:
+            response = self._send(method, self.url + path, token, options)
+        except requests.RequestException as error:
+            # Only its name is kept, because it holds the request and so the credential.
+            return _Trouble(f"{self._origin} did not answer ({type(error).__name__})")
+        status = response.status_code
+        if status == 200:
+            return self._reply(response)
+        wait = _asked_wait(response.headers)
+        # GitHub also answers 403 when a limit is reached.
+        if status == 429 or status >= 500 or (status == 403 and wait is not None):
+            return _Trouble(f"the answer was {status}", wait or 0)
+        # The text of a 401 may quote a part of the credential.
+        if status == 401:
+            raise self.failure(f"the answer was 401. Check the credential for {self._origin}.")
+        text = " ".join(masked(response.text, [Secret(token)]).split())
+        raise self.failure(f"the answer to {path} was {status}: {printable(shorten(text, 300))}")
+
+    def _send(
+        self, method: str, url: str, token: str, options: Mapping[str, Any]
+    ) -> "requests.Response":
+        import requests
+
+        # As a plain header, the credential would be replaced by an entry in ~/.netrc.
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"{self._scheme} {token}"
+            return request
+
+        for _ in range(MAX_REDIRECTS + 1):
+            response = requests.request(
+                method,
+                url,
+                headers=self._headers,
+                auth=authorize,
+                timeout=TIMEOUT,
+                allow_redirects=False,
+                **options,
+            )
+            if not response.is_redirect:
+                return response
+            # GitHub redirects when a repository has been renamed.
+            url = urljoin(url, response.headers["Location"])
+            if not url.startswith(f"{self._origin}/"):
+                raise self.failure(f"{self._origin} redirected to another host.")
+            if "?" in url:
+                options = {**options, "params": None}
+        raise self.failure(f"{self._origin} redirected more than {MAX_REDIRECTS} times.")
+
+    def _reply(self, response: "requests.Response") -> Reply | _Trouble:
+        try:
+            body = exact_json.loads(response.content)
+        except (ValueError, RecursionError):
+            return _Trouble(f"the answer from {self._origin} was not JSON")
+        return Reply(body, response.links.get("next", {}).get("url"))
+
+
+@handles_secrets
+def checked_credential(vendor: str, credential: object) -> str:
+    """Without the line break that a secret's file ends in."""
+    if isinstance(credential, str) and re.fullmatch("[!-~]+", credential.strip()):
+        return credential.strip()
+    raise ConfigurationError(
+        f"The credential for {vendor}'s API is missing, or is not ASCII text without spaces."
+    )
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float | None:
+    """The seconds until a rate limit is lifted, if the answer says that one was reached."""
+    try:
+        if after := headers.get("Retry-After"):
+            return int(after) if after.isdecimal() else _seconds_until(after)
+        if headers.get("X-RateLimit-Remaining") == "0":  # GitHub
+            return int(headers["X-RateLimit-Reset"]) - time.time()
+        if headers.get("RateLimit-Remaining") == "0":  # GoCardless
+            return _seconds_until(headers["RateLimit-Reset"])
+    except (KeyError, ValueError):
+        return 0
+    return None
+
+
+def _seconds_until(http_date: str) -> float:
+    return parsedate_to_datetime(http_date).timestamp() - time.time()

@@ -1,0 +1,92 @@
+"""https://docs.github.com/en/rest/repos/webhooks"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from ..errors import ConfigurationError, NotAnEvent
+from ..model.credentials import handles_secrets
+from ..providers.github import GitHub
+from ..providers.kit.base import load_json
+from ..providers.kit.payloads import dig, text_at
+from .api import Api, Credential
+from .base import EventList, Listed, Wanted, everything
+from .paging import Window, pages, query_of, timed
+
+
+class GitHubDeliveries(EventList):
+    """The deliveries of one GitHub webhook, from the last 3 days.
+
+    :param token: A token that may read the webhook, or a function that returns one.
+    :param repo: ``"owner/name"``, for a repository's webhook.
+    :param org: The organisation's name, for its webhook.
+    :param hook_id: The number at the end of the webhook's address in GitHub's settings. For a
+        GitHub App, leave out all three, and let ``token`` be a function that returns its JWT.
+    :param url: For Enterprise Server, ``https://HOST/api/v3``.
+    """
+
+    provider = GitHub
+    reach = timedelta(days=3)
+
+    @handles_secrets
+    def __init__(
+        self,
+        token: Credential,
+        *,
+        repo: str | None = None,
+        org: str | None = None,
+        hook_id: int | str | None = None,
+        url: str = "https://api.github.com",
+    ) -> None:
+        self._api = Api("GitHub", url, token, {"Accept": "application/vnd.github+json"})
+        self._path = f"{_hook_path(repo, org, hook_id)}/deliveries"
+
+    def events(
+        self, since: datetime, until: datetime, wanted: Wanted = everything
+    ) -> Iterator[Listed]:
+        api, window = self._api, Window(since, until)
+        for page in pages(api, self._path, {"per_page": 100}, lambda it: query_of(it.next_link)):
+            rows = list(timed(api, page, "delivered_at"))
+            for row, at in rows:
+                name, action = text_at(row, "event"), text_at(row, "action")
+                event_type = f"{name}.{action}" if action else name
+                if at in window and wanted(text_at(row, "guid"), event_type):
+                    yield self._fetch(row, at)
+            # The list has no filter for time, and is newest first.
+            if rows and all(at < since and at not in window for _, at in rows):
+                return
+
+    def _fetch(self, row: dict[str, Any], at: datetime) -> Listed:
+        attempt = self._api.request("GET", f"{self._path}/{text_at(row, 'id')}").body
+        sent = dig(attempt, "request.headers") or {}
+        # A tenant function may read headers such as X-GitHub-Hook-Installation-Target-ID.
+        headers = {
+            name.title(): str(value)
+            for name, value in sent.items()
+            if name.lower().startswith("x-github-")
+        }
+        # The row's "id" names one attempt. Its "guid" is the same for every redelivery.
+        headers["X-Github-Delivery"] = text_at(row, "guid")
+        headers["X-Github-Event"] = text_at(row, "event")
+        return Listed(_unwrapped(dig(attempt, "request.payload")), at, headers)
+
+
+def _hook_path(repo: str | None, org: str | None, hook_id: int | str | None) -> str:
+    if repo is None and org is None and hook_id is None:
+        return "/app/hook"
+    path = f"/repos/{repo}/hooks/{hook_id}" if repo else f"/orgs/{org or ''}/hooks/{hook_id}"
+    if (repo and org) or not re.fullmatch(r"/(repos/[\w.-]+|orgs)/[\w.-]+/hooks/\d+", path):
+        raise ConfigurationError(
+            'GitHubDeliveries needs a number as hook_id=, and either repo="owner/name" or org=.'
+        )
+    return path
+
+
+def _unwrapped(payload: Any) -> Any:
+    """A webhook that sends forms has its JSON in the form's one field."""
+    if isinstance(text := dig(payload, "payload"), str) and len(payload) == 1:
+        with suppress(NotAnEvent):
+            return load_json(text)
+    return payload
