@@ -16,6 +16,7 @@ _COMMANDS = {
     "replay": "replay:replay",
     "export": "replay:export",
     "send": "send:send",
+    "mark-done": "mark_done:mark_done",
     "work": "work:work",
     "prune": "upkeep:prune",
     "discard": "upkeep:discard",

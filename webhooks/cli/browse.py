@@ -13,7 +13,7 @@ from rich.table import Column
 from rich.text import Text
 
 from ..model import exact_json
-from ..model.records import Record, Selection, State
+from ..model.records import Origin, Record, Selection, State
 from ..model.text import printable_lines, relative
 from ..operations.history import History, difference, history_of, pretty_payload
 from ..runtime import Runtime
@@ -110,6 +110,7 @@ def _history_as_json(history: History) -> dict[str, Any]:
     return {
         **_content_as_json(record),
         "defect": record.defect,
+        "marked": record.origin is Origin.MARKED,
         "handlers": handlers,
         "conflicts": [_content_as_json(conflict) for conflict in history.conflicts],
         "replays": record.replays,
@@ -127,6 +128,7 @@ def _print_history(out: Console, history: History) -> None:
         "Received": when(record.received_at),
         "Next try": when(record.due_at),
         "Defect": record.defect,
+        "Marked": "as handled by an earlier system" if record.origin is Origin.MARKED else None,
         "Key": record.key,
     }
     out.print(safe(record.id, "bold"), status(record.state), sep="  ")
@@ -156,7 +158,8 @@ def _sections(history: History) -> Iterator[tuple[str, list[Text]]]:
         yield f"Conflict received {when(conflict.received_at)}", lines
     headers = record.content.headers if record.content else {}
     yield "Headers", [safe(f"  {k}: ", "dim") + safe(v) for k, v in sorted(headers.items())]
-    payload = Text(textwrap.indent(pretty_payload(record) or "(pruned)", "  "))
+    absent = "(none)" if record.origin is Origin.MARKED else "(pruned)"
+    payload = Text(textwrap.indent(pretty_payload(record) or absent, "  "))
     yield "Payload", [JSONHighlighter()(payload) if len(payload) < _MAX_HIGHLIGHTED else payload]
 
 

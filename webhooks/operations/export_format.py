@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..errors import NotAnEvent
 from ..model import exact_json
 from ..model.events import is_key
-from ..model.records import Record, State
+from ..model.records import Origin, Record, State
 from ..providers.kit.base import Defect, ParsedEvent
 from ..providers.kit.payloads import moment
 from ..receiving.arrivals import Arrival, arrival, without_credentials
@@ -36,6 +36,8 @@ def export_line(record: Record) -> str:
     }
     if record.defect:
         line["defect"] = record.defect
+    if record.origin is Origin.MARKED:
+        line["marked"] = True
     if record.content:
         line["headers"] = record.content.headers
         line["payload"] = exact_json.loads(record.content.payload)
@@ -90,6 +92,8 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
         found.digest, found.pruned = line["digest"], True
     if pruned or state is State.DISCARDED:
         found.finished_as = state if state in (State.DONE, State.IGNORED) else State.DISCARDED
+    if _field(line, "marked", bool | None):
+        found.origin, found.finished_as = Origin.MARKED, State.DONE
     return Exported(found, state)
 
 

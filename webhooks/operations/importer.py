@@ -93,7 +93,8 @@ class Importer:
             ]
         for arrival, as_filed, since in found:
             arrival.only_handler = self.plan.handler
-            arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
+            if arrival.origin is not Origin.MARKED:
+                arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
             if self.selection.matches(as_filed):
                 yield _Candidate(arrival, arrival.first_record(), since)
             else:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from ..errors import InProgress
-from ..model.records import Content, Record, State
+from ..model.records import Content, Origin, Record, State
 from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
@@ -72,6 +72,8 @@ def _skipped(record: Record, plan: Plan) -> Report:
         detail = "a discarded event runs only by its ID, with --force"
     elif record.state is State.CONFLICT:
         detail = "a conflict never runs"
+    elif record.origin is Origin.MARKED:
+        detail = "it is marked as handled by an earlier system"
     elif record.state is State.DONE and not plan.handler:
         detail = "done already"
     elif plan.handler in record.handlers:

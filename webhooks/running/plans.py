@@ -21,6 +21,9 @@ class Plan:
     def covers(self, record: Record) -> bool:
         if self.due_only and not (record.due_at and record.due_at <= now()):
             return False
+        # An earlier system has handled it, and which of our handlers that stands for is unknown.
+        if record.origin is Origin.MARKED and (record.pruned or not self.force):
+            return False
         is_left = self.completes(record) and record.state is State.DONE
         return (is_left or record.state in self.states) and not record.defect
 

@@ -1,0 +1,56 @@
+"""What providers' event IDs look like, so that IDs which no delivery can have are not marked."""
+
+import re
+from typing import NamedTuple
+
+from .. import providers
+from ..providers import Provider
+
+
+class IdForm(NamedTuple):
+    description: str
+    #: ``None`` for a digest, which no other system would compute in the same way.
+    pattern: re.Pattern[str] | None = None
+    #: What to tell the user if only some of the provider's events can be marked.
+    caveat: str = ""
+
+
+_DIGEST = IdForm("a digest of the event's content")
+_EVT = re.compile("evt_.+")
+_FORMS: dict[type[Provider], IdForm] = {
+    providers.Adyen: IdForm(
+        "merchantAccountCode:eventCode:pspReference:success", re.compile("[^:]*(:[^:]*){3}")
+    ),
+    providers.AdyenPlatform: _DIGEST,
+    providers.Braintree: _DIGEST,
+    providers.Discord: _DIGEST,
+    providers.HubSpot: IdForm(
+        "portalId:subscriptionId:eventId:objectId:occurredAt", re.compile("[^:]*(:[^:]*){4}")
+    ),
+    providers.Linear: _DIGEST,
+    providers.Mailgun: IdForm("id:timestamp", re.compile("[^:]+:[^:]+")),
+    providers.Meta: IdForm(
+        "a message's ID",
+        re.compile(".+"),
+        "A message's ID stops that message only. Meta's statuses and other changes still run.",
+    ),
+    providers.Paddle: IdForm("the event_id, which begins with evt_", _EVT),
+    providers.Razorpay: _DIGEST,
+    providers.Stripe: IdForm("the event's own id, which begins with evt_", _EVT),
+    providers.Twilio: IdForm(
+        "SID:status for a callback, or the id from Event Streams",
+        re.compile("(?!(SM|MM|CA|RE|TR)[0-9a-f]{32}$).+"),
+    ),
+    providers.Zoom: _DIGEST,
+}
+
+
+def id_form(provider: Provider) -> IdForm | None:
+    """``None`` if any text may be an ID. So it is for a subclass that parses in its own way."""
+    kind = type(provider)
+    if isinstance(provider, providers.HMAC) and kind.parse is providers.HMAC.parse:
+        return None if provider._id else _DIGEST
+    for vendor, form in _FORMS.items():
+        if issubclass(kind, vendor) and kind.parse is vendor.parse:
+            return form
+    return None
