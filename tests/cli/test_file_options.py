@@ -29,7 +29,7 @@ def replay(shop, path, content, *options):
 )
 def test_it_reads_like_a_plain_file(lite, tmp_path, name, content, encoding):
     assert replay(lite, tmp_path / name, content, "--encoding", encoding).exit_code == 0
-    assert lite.effects() == ["é0", "é1", "é2"]
+    assert lite.effects() == [r"\xe90", r"\xe91", r"\xe92"]
 
 
 @pytest.mark.parametrize(
