@@ -19,6 +19,7 @@ from .model.events import Event
 from .model.handlers import Handlers, runs_later
 from .model.records import KeyKind
 from .operations import tasks
+from .operations.listing import Lister, check_backfill
 from .providers.kit.base import Provider
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
 from .running.source import SecretOfTenant, Secrets, Source
@@ -68,6 +69,7 @@ class Webhooks(Blueprint):
         deduplicate: bool = True,
         on_conflict: Literal["reject", "acknowledge"] | None = None,
         defer: bool | Callable[[str], object] = False,
+        backfill: Lister | None = None,
     ) -> Source:
         """Add a provider's URL, served at ``<prefix>/<name>``.
 
@@ -86,6 +88,8 @@ class Webhooks(Blueprint):
         :param defer: ``True`` stores the event, answers 200 and leaves its handlers to
             ``flask webhooks work``. A function does the same, and is called with ``event.key``
             after the commit, to queue a task that calls :meth:`process`.
+        :param backfill: Where to fetch events that never arrived: a list such as
+            ``StripeEvents(api_key)``, or a function of ``(since, until)`` that yields payloads.
         """
         if self._is_registered:
             raise ConfigurationError(
@@ -111,8 +115,7 @@ class Webhooks(Blueprint):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
         if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
             raise ConfigurationError("defer= must be True, False or a plain function of a key.")
-        self._sources_by_route[route_of(name)] = name
-        self._sources[name] = Source(
+        source = Source(
             name=name,
             provider=provider,
             handlers=Handlers(name),
@@ -123,8 +126,12 @@ class Webhooks(Blueprint):
             deduplicate=deduplicate,
             on_conflict=on_conflict or provider.on_conflict,
             defer=defer,
+            backfill=backfill,
         )
-        return self._sources[name]
+        check_backfill(source)
+        self._sources_by_route[route_of(name)] = name
+        self._sources[name] = source
+        return source
 
     @property
     def session(self) -> Session:

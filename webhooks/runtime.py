@@ -15,6 +15,7 @@ from .host.migrations import hide_tables_from_alembic
 from .model.credentials import handles_secrets
 from .model.logs import log
 from .model.settings import Settings
+from .operations.listing import check_backfill
 from .receiving.inbox import Inbox
 from .running.attempt import Surroundings
 from .running.dispatch import Dispatcher
@@ -117,4 +118,6 @@ def _configured(source: Source, app: Flask) -> Source:
                 f"The url of source {source.name!r} must be a full http(s) URL with no query: "
                 "each request's own query is appended."
             )
-    return replace(source, secret=secret, url=url or None)
+    source = replace(source, secret=secret, url=url or None)
+    check_backfill(source)  # the secret may have become a function
+    return source

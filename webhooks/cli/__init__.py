@@ -17,6 +17,7 @@ _COMMANDS = {
     "export": "replay:export",
     "send": "send:send",
     "mark-done": "mark_done:mark_done",
+    "backfill": "backfill:backfill",
     "work": "work:work",
     "prune": "upkeep:prune",
     "discard": "upkeep:discard",

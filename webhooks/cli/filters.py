@@ -24,7 +24,7 @@ class Filters:
     given: bool
 
 
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+def moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
     try:
         return None if text is None else parse_moment(text, end_of_day=option.name == "until")
     except ValueError as error:
@@ -42,10 +42,10 @@ _OPTIONS = [
         "--state", multiple=True, type=click.Choice([s.value for s in State]), help="In this state."
     ),
     click.option(
-        "--since", callback=_moment, metavar="TIME", help="Received since: 2h, 7d, or a UTC date."
+        "--since", callback=moment, metavar="TIME", help="Received since: 2h, 7d, or a UTC date."
     ),
     click.option(
-        "--until", callback=_moment, metavar="TIME", help="Received until; a date is included."
+        "--until", callback=moment, metavar="TIME", help="Received until; a date is included."
     ),
 ]
 

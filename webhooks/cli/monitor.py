@@ -10,7 +10,7 @@ from werkzeug.exceptions import BadRequest
 from ..errors import ConfigurationError
 from ..model.records import UNFINISHED, Record, Selection, State
 from ..model.text import printable
-from ..operations import health
+from ..operations import catching_up, health
 from ..runtime import Runtime
 from ..store import counts, search
 from . import terminal
@@ -70,6 +70,10 @@ def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     problems = [*runtime.settings.problems(), *_csrf_problems(runtime)]
     try:
         problems += health.problems(runtime.database, runtime.settings, sources)
+        named = [runtime.sources[name] for name in sources]
+        problems += catching_up.problems(runtime.database, runtime.settings.backfill_every, named)
+        for notice in catching_up.waiting(runtime.database, named):
+            terminal.console().print(safe(notice, "yellow"), soft_wrap=True)
     except ConfigurationError as error:
         problems.append(str(error))
     for problem in problems:

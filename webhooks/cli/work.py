@@ -22,7 +22,7 @@ from .filters import source_option, sources_named
 @click.option("--burst", is_flag=True, help="Exit when nothing is due.")
 @source_option
 def work(runtime: Runtime, source: tuple[str, ...], concurrency: int, burst: bool) -> None:
-    """Run pending and failed events as they fall due, and prune every hour.
+    """Run pending and failed events as they fall due, backfill, and prune every hour.
 
     Any number may run, on any hosts. SIGTERM lets the current events finish.
     """
@@ -36,6 +36,8 @@ def work(runtime: Runtime, source: tuple[str, ...], concurrency: int, burst: boo
             raise click.ClickException(str(error)) from None
     if worker.failed:
         raise click.ClickException(f"{counted(len(worker.failed), 'event')} failed.")
+    if worker.failed_backfills:
+        raise click.ClickException(f"Backfill failed for {', '.join(worker.failed_backfills)}.")
 
 
 @contextmanager

@@ -56,6 +56,8 @@ class Settings:
     retry_cap: timedelta = timedelta(hours=6)
     keep_payloads: timedelta = timedelta(days=30)
     keep_ids: timedelta = timedelta(days=120)
+    #: Zero means never.
+    backfill_every: timedelta = timedelta(minutes=15)
     max_body_bytes: int | None = None
     #: In seconds.
     handler_timeout: float | None = None
@@ -108,6 +110,7 @@ _FIELDS: list[tuple[str, str, Any]] = [
         "retry_cap": duration,
         "keep_payloads": duration,
         "keep_ids": duration,
+        "backfill_every": duration,
         "max_body_bytes": _count,
         "handler_timeout": seconds_above_zero,
     }.items()

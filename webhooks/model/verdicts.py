@@ -29,7 +29,14 @@ class Verdict(StrEnum):
     CLEARED = "cleared"
 
 
-_TROUBLE = (Verdict.CONFLICT, Verdict.BUSY, Verdict.FAILED, Verdict.PRUNED, Verdict.TOO_OLD)
+_TROUBLE = (
+    Verdict.CONFLICT,
+    Verdict.BUSY,
+    Verdict.FAILED,
+    Verdict.NOT_QUEUED,
+    Verdict.PRUNED,
+    Verdict.TOO_OLD,
+)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ..model.records import UNFINISHED, Record, State, now
 from ..model.settings import Settings
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
-from ..store import events, removal
+from ..store import backfills, events, removal
 from ..store.database import Database
 from .replay import busy
 
@@ -21,6 +21,7 @@ def prune(
 ) -> Iterator[tuple[str, int]]:
     """Yields what each small batch dropped, and how many."""
     for source in sources:
+        backfills.begin(database, source)
         for count in removal.drop_ids(database, source, now() - settings.keep_ids):
             yield "ID", count
         for count in removal.drop_payloads(database, source, now() - settings.keep_payloads):

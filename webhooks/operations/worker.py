@@ -12,6 +12,7 @@ from ..errors import InProgress, WebhooksError
 from ..model.backoff import backoff
 from ..model.logs import log
 from ..model.text import counted
+from ..receiving.inbox import Inbox
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
 from ..running.source import Source
@@ -20,13 +21,16 @@ from ..store import due
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
 from ..store.holding import HeldConnection
-from . import retention
+from . import catching_up, retention
 from .feed import POLL_SECONDS, Feed
 
 #: Each thread that is stuck in a handler keeps its memory and its sockets.
 MAX_ABANDONED = 20
 _OUTAGES_IN_A_BURST = 4
 _SECONDS_BETWEEN_CLOCK_CHECKS = 30
+_SECONDS_BETWEEN_BACKFILL_CHECKS = 10
+#: How long a worker that is stopping waits for a provider's answer.
+_SECONDS_FOR_A_FETCH = 2
 _TICK = 0.05
 
 
@@ -61,11 +65,14 @@ class Worker:
     stopping: threading.Event = field(default_factory=threading.Event)
     #: In a burst, the keys of events whose last attempt failed.
     failed: set[str] = field(default_factory=set)
+    #: In a burst, the names of the sources whose backfill failed.
+    failed_backfills: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._feed = Feed(self.sources.values())
         self._hands: list[_Hand] = []
         self._abandoned: list[threading.Thread] = []
+        self._backfills: list[threading.Thread] = []
         self._rescues: set[Future[Result]] = set()
         self._error: BaseException | None = None
         self._lock = threading.Lock()
@@ -75,6 +82,7 @@ class Worker:
         chores = [clocks, _Chore("Pruning", retention.INTERVAL.total_seconds(), self._prune)]
         self._do_if_due(clocks)
         try:
+            self._start_backfills()
             for _ in range(concurrency):
                 self._start_hand()
             while not self.stopping.wait(_TICK):
@@ -88,6 +96,8 @@ class Worker:
             self.stopping.set()
             while self._is_busy():
                 time.sleep(_TICK)
+            for thread in self._backfills:
+                thread.join(_SECONDS_FOR_A_FETCH)
         if self._error:
             raise self._error
 
@@ -117,6 +127,7 @@ class Worker:
     def _work_through_outages(self, hand: _Hand) -> None:
         outages = 0
         while not (self.stopping.is_set() or hand.is_abandoned):
+            expects_more = any(map(threading.Thread.is_alive, self._backfills))
             try:
                 with self.dispatcher.hold() as held:
                     while job := self._next_job(hand, held):
@@ -130,7 +141,7 @@ class Worker:
                 self._feed.note_progress()
                 self.stopping.wait(backoff(outages, 0.2, 5))
                 continue
-            if self.burst:
+            if self.burst and not expects_more:
                 return
             outages = 0
             self.stopping.wait(POLL_SECONDS)
@@ -185,6 +196,38 @@ class Worker:
             self._note(rescue.result())
         with self._lock:
             self._rescues.discard(rescue)
+
+    def _start_backfills(self) -> None:
+        """Each has a thread, so a slow provider holds up nothing else. They only store events."""
+        for source in self.sources.values():
+            if source.backfill is not None and self.dispatcher.settings.backfill_every:
+                thread = threading.Thread(None, self._backfill, "webhooks-backfill", (source,))
+                thread.daemon = True
+                thread.start()
+                self._backfills.append(thread)
+
+    def _backfill(self, source: Source) -> None:
+        dispatcher = self.dispatcher
+        inbox = Inbox(dispatcher.database, dispatcher)
+        every = dispatcher.settings.backfill_every.total_seconds()
+        while not self.stopping.is_set():
+            try:
+                with dispatcher.contexts.for_thread():
+                    ended = catching_up.catch_up(
+                        inbox, source, in_worker=True, is_stopping=self.stopping.is_set
+                    )
+                has_failed = bool(ended and ended.problem)
+            except DATABASE_ERRORS as error:
+                log.warning("Backfill failed, and will be tried again: %s", describe(error))
+                has_failed = True
+            except BaseException as error:
+                self._stop_with(error)
+                return
+            self._feed.note_progress()
+            if self.burst:
+                self.failed_backfills += [source.name] if has_failed else []
+                return
+            self.stopping.wait(min(every / 2, _SECONDS_BETWEEN_BACKFILL_CHECKS))
 
     def _do_if_due(self, chore: _Chore) -> None:
         if time.monotonic() >= chore.due_at:

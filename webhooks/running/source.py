@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from ..errors import CallbackFailed, ConfigurationError
 from ..model.credentials import Secret, handles_secrets
@@ -34,6 +34,8 @@ class Source:
     deduplicate: bool
     on_conflict: Literal["reject", "acknowledge"]
     defer: bool | Callable[[str], object]
+    #: An ``operations.listing.Lister``, or ``None``.
+    backfill: Any = None
 
     def __repr__(self) -> str:
         """Only the name: the provider, the URL and the functions may each hold a secret too."""

@@ -11,7 +11,7 @@ from .connection import Connection
 from .database import Database
 from .keys import IS_A_KEY
 from .search import Position, after_position
-from .tables import events, failures, horizons, keys, pieces
+from .tables import backfills, events, failures, horizons, keys, pieces
 
 BATCH = 500
 
@@ -95,6 +95,7 @@ def forget_everything(connection: Connection, sources: Sequence[str]) -> None:
             connection.write(sa.delete(table).where(table.c.event_key.in_(our_keys)))
         connection.write(sa.delete(events).where(ours))
         connection.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
+        connection.write(sa.delete(backfills).where(backfills.c.source.in_(sources)))
         connection.write(sa.delete(keys))
 
 

@@ -73,3 +73,18 @@ horizons = sa.Table(
     sa.Column("source", sa.String, primary_key=True),
     sa.Column("received_at", Moment),
 )
+
+# One row for each source that has had a delivery; `backfills.Progress` explains the columns.
+backfills = sa.Table(
+    "webhooks_backfills",
+    metadata,
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("first_delivery_at", Moment),
+    sa.Column("mark", Moment),
+    sa.Column("reviewed_until", Moment),
+    sa.Column("ended_at", Moment),
+    sa.Column("recovered", sa.Integer),
+    sa.Column("problem", AnyText),
+    sa.Column("holder", sa.String),
+    sa.Column("held_until", Moment),
+)

@@ -1,0 +1,106 @@
+"""``backfill``."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import click
+
+from ..backfill.base import ListingFailed
+from ..model.records import now
+from ..model.text import absolute
+from ..model.verdicts import Report
+from ..operations import catching_up
+from ..operations.backfill import Backfill, Unusable
+from ..running.source import Source
+from ..runtime import Runtime
+from . import terminal
+from .command import examples, json_option
+from .filters import moment, source_option, sources_named
+from .reports import print_reports
+
+
+@click.command(
+    epilog=examples(
+        "backfill --since 4d --dry-run",
+        "backfill --since 2026-01-31 --source stripe --type 'invoice.*'",
+    )
+)
+@click.option(
+    "--since", required=True, callback=moment, metavar="TIME", help="2h, 7d, or a UTC date."
+)
+@click.option("--until", callback=moment, metavar="TIME", help="Default: now. A date is included.")
+@source_option
+@click.option("--type", "types", multiple=True, help="Of this type; * is a wildcard.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Also take events from before the source's first delivery, or before its pruned IDs.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before --force.")
+@click.option("--dry-run", is_flag=True, help="Say what would run, and change nothing.")
+@json_option
+def backfill(
+    runtime: Runtime,
+    since: datetime,
+    until: datetime | None,
+    source: tuple[str, ...],
+    types: tuple[str, ...],
+    force: bool,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Fetch events from the provider's API, and run those that never arrived, oldest first.
+
+    Events that are stored already are skipped, and so are types that no handler matches.
+    """
+    sources = _sources(runtime, source)
+    end = min(until or now(), now())
+    if since > end:
+        raise click.UsageError(f"--since must be before {'--until' if until else 'now'}.")
+    if force and not (yes or dry_run):
+        warning = "Events that were handled before, here or elsewhere, may take effect again."
+        click.confirm(f"{warning} Go on?", abort=True, err=True)
+    troubles = 0
+
+    def reports() -> Iterator[Report]:
+        nonlocal troubles
+        for each in sources:
+            with Backfill(runtime.inbox, each, since, end, types, force, dry_run) as run:
+                for result in _results(run, is_whole=not (until or types or dry_run)):
+                    if isinstance(result, Report):
+                        yield result
+                    else:
+                        troubles += 1
+                        terminal.note(f"{each.name}: {result}")
+
+    print_reports(reports(), as_json=as_json, name_skipped=False, nothing="No events were taken.")
+    if troubles:
+        raise click.exceptions.Exit(1)
+
+
+def _sources(runtime: Runtime, names: tuple[str, ...]) -> list[Source]:
+    named = [runtime.sources[name] for name in sources_named(runtime, names)]
+    able = [each for each in named if each.backfill is not None]
+    if names and (unable := [each.name for each in named if each not in able]):
+        raise click.UsageError(f"Source {unable[0]!r} has no backfill=.")
+    if not able:
+        raise click.UsageError("No source has backfill=.")
+    return able
+
+
+def _results(run: Backfill, *, is_whole: bool) -> Iterator[Report | str]:
+    """A string says what went wrong."""
+    name = run.source.name
+    if run.is_beyond_reach:
+        terminal.note(f"{name}: the provider lists nothing from before {absolute(run.since)}.")
+    try:
+        for _ in terminal.tracked(run.fetch(), f"Fetching {name}"):
+            pass
+    except ListingFailed as error:
+        yield f"the fetch failed, so nothing was taken: {error}"
+        return
+    for each in terminal.tracked(run.take(), f"Backfilling {name}", lambda: run.fetched):
+        yield each.reason if isinstance(each, Unusable) else each
+    if is_whole:
+        catching_up.note_reviewed(run)

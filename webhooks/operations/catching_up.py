@@ -1,0 +1,154 @@
+"""Backfilling from a stored mark: what ``work`` does by itself, and what ``check`` says of it."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
+
+from ..backfill.base import ListingFailed
+from ..model.logs import fields, log
+from ..model.records import now
+from ..model.text import absolute, counted, relative
+from ..receiving.inbox import Inbox
+from ..running.failures import summary
+from ..running.source import Source
+from ..store import backfills
+from ..store.backfills import Progress
+from ..store.database import DATABASE_ERRORS, Database
+from .backfill import Backfill, Unusable, history_ends
+from .health import OVERDUE_AFTER
+
+#: Each pass begins this long before the mark, because providers list some events late.
+OVERLAP = timedelta(hours=1)
+_SHORTEST_LEASE, _LONGEST_LEASE = timedelta(seconds=3), timedelta(minutes=1)
+
+
+def status(database: Database, source: str) -> Progress | None:
+    """How far the source's backfill has come, or ``None`` while it waits for a first delivery."""
+    with database.reading() as connection:
+        return backfills.progress_of(connection, source)
+
+
+def catch_up(
+    inbox: Inbox,
+    source: Source,
+    *,
+    in_worker: bool = False,
+    is_stopping: Callable[[], bool] = lambda: False,
+) -> Progress | None:
+    """Backfill from the mark to now, and return the new status. It never takes history.
+
+    It returns ``None`` if it made no pass: the source has had no delivery, or someone else is at
+    it. ``in_worker``, it also makes none unless one is due, and leaves the events it stores due.
+    """
+    database, every = inbox.database, inbox.dispatcher.settings.backfill_every
+    seen = backfills.begin(database, source.name)
+    # A time too far in the future was written by a wrong clock, and must not stop backfill.
+    if seen is None or _is_ahead(seen.held_until, by_less_than=2 * _LONGEST_LEASE):
+        return None
+    if in_worker and seen.ended_at and _is_ahead(seen.ended_at + every, every + _LONGEST_LEASE):
+        return None
+    holder, lease = uuid.uuid4().hex, min(max(every, _SHORTEST_LEASE), _LONGEST_LEASE)
+    if not backfills.take(database, seen, holder, now() + lease):
+        return None
+    with _holding(inbox, source.name, holder, lease):
+        since = _resumes_at(inbox, seen, OVERLAP)
+        with Backfill(inbox, source, since, now(), leave_to_worker=in_worker) as run:
+            _make_pass(run, seen, is_stopping)
+    return status(database, source.name)
+
+
+def note_reviewed(run: Backfill) -> None:
+    """A person has seen the whole of ``run``, up to now. If it left no gap, the mark moves."""
+    database, name = run.inbox.database, run.source.name
+    seen = backfills.begin(database, name)
+    if seen and (run.is_beyond_reach or run.since <= _resumes_at(run.inbox, seen)):
+        backfills.record_success(database, name, run.until, run.recovered, reviewed=True)
+
+
+def waiting(database: Database, sources: Iterable[Source]) -> Iterator[str]:
+    """What ``check`` mentions without failing."""
+    for source in sources:
+        if source.backfill is not None and status(database, source.name) is None:
+            yield f"{source.name}: backfill waits for the source's first delivery."
+
+
+def problems(database: Database, every: timedelta, sources: Iterable[Source]) -> Iterator[str]:
+    """What ``check`` fails for."""
+    for source in sources:
+        if source.backfill is None or not (seen := status(database, source.name)):
+            continue
+        since = f"{seen.mark or seen.first_delivery_at:%Y-%m-%dT%H:%M:%S}"
+        command = f"`backfill --source {source.name} --since {since}`"
+        last = seen.ended_at or seen.first_delivery_at
+        if seen.problem:
+            problem = seen.problem.rstrip(".")
+            yield f"{source.name}: backfill failed {relative(last)}: {problem}. Try {command}."
+        elif every and not seen.is_running and now() - last > every + OVERDUE_AFTER:
+            yield f"{source.name}: backfill is overdue. Run `work`, or {command}."
+
+
+def _is_ahead(moment: datetime | None, by_less_than: timedelta) -> bool:
+    return moment is not None and timedelta() < moment - now() < by_less_than
+
+
+def _resumes_at(inbox: Inbox, seen: Progress, overlap: timedelta = timedelta()) -> datetime:
+    earliest = history_ends(inbox, seen.source) or seen.first_delivery_at
+    if seen.mark is None or seen.mark > now() + _LONGEST_LEASE:
+        return earliest
+    return max(earliest, seen.mark - overlap)
+
+
+def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -> None:
+    database, name = run.inbox.database, run.source.name
+    extra = fields(name, "backfill")
+    if run.is_beyond_reach and seen.mark and seen.mark < run.since:
+        gap = absolute(seen.mark), absolute(run.since)
+        log.error("%s: the provider no longer lists events from %s to %s", name, *gap, extra=extra)
+    problem, unusable = None, 0
+    try:
+        if any(is_stopping() for _ in run.fetch()):
+            return
+        for each in run.take():
+            if is_stopping():
+                return
+            if isinstance(each, Unusable) and each.at > (seen.reviewed_until or each.at - OVERLAP):
+                unusable += 1
+                problem = problem or each.reason
+    except DATABASE_ERRORS:
+        raise
+    except Exception as error:
+        problem = str(error) if isinstance(error, ListingFailed) else summary(error)
+        log.exception("%s: backfill failed: %s", name, problem, extra=extra)
+    else:
+        if problem:
+            problem += f" (and {unusable - 1:,} more)" if unusable > 1 else ""
+            log.error("%s: backfill failed: %s", name, problem, extra=extra)
+    if run.recovered:
+        found = counted(run.recovered, "event")
+        log.warning("%s: backfill found %s that had not arrived", name, found, extra=extra)
+    if problem:
+        backfills.record_problem(database, name, problem, run.recovered)
+    else:
+        backfills.record_success(database, name, run.until, run.recovered)
+
+
+@contextmanager
+def _holding(inbox: Inbox, source: str, holder: str, lease: timedelta) -> Iterator[None]:
+    """Renews the lease meanwhile. If it lapses, a second pass only finds duplicates."""
+    database, is_over = inbox.database, threading.Event()
+
+    def renew() -> None:
+        with inbox.dispatcher.contexts.for_thread():
+            while not is_over.wait(lease.total_seconds() / 3):
+                with suppress(*DATABASE_ERRORS):
+                    backfills.renew(database, source, holder, now() + lease)
+
+    threading.Thread(None, renew, "webhooks-backfill-lease", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        with suppress(*DATABASE_ERRORS):  # it lapses by itself
+            backfills.release(database, source, holder)
