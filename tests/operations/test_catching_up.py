@@ -1,0 +1,196 @@
+"""Backfill in the worker, and what ``check`` says of it."""
+
+import json
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import requests
+from werkzeug.serving import make_server
+
+from webhooks.backfill import StripeEvents
+from webhooks.operations import catching_up
+from webhooks.runtime import runtimes
+
+from ..support.listings import Listing, first_delivery, occurred, working
+from ..support.servers import at_once, eventually, post, process
+from ..support.shop import SECRET, days_ago
+
+
+def burst(shop, minutes_later=0):
+    with days_ago(-minutes_later / 1440):
+        return shop.cli("work", "--burst")
+
+
+def catch_up(shop, **options):
+    with shop.app.app_context():
+        runtime = runtimes(shop.app)[shop.hooks]
+        return catching_up.catch_up(runtime.inbox, runtime.sources["stripe"], **options)
+
+
+def test_work_goes_on_from_its_mark_with_an_overlap_and_never_takes_history(shop):
+    listed, windows = [occurred("b"), occurred("a", 2), occurred("history", 72)], []
+    shop.ledger(backfill=lambda *window: windows.append(window) or listed)
+    burst(shop)
+    result = shop.cli("check")
+    assert (windows, result.exit_code, "backfill waits" in result.stdout) == ([], 0, True)
+    first_delivery(shop)
+    assert "backfill is overdue" in shop.cli("check").stdout
+    assert burst(shop).exit_code == 0
+    assert shop.cli("check").stdout == "All is well.\n"
+    listed.append(occurred("listed late", 0.5))
+    burst(shop, minutes_later=14)
+    assert shop.effects() == ["first", "a", "b"]
+    burst(shop, minutes_later=16)
+    assert shop.effects() == ["first", "a", "b", "listed late"]
+    assert windows[1][0] == windows[0][1] - timedelta(hours=1)
+
+
+def test_a_failed_fetch_keeps_the_mark_and_fails_check(lite):
+    lite.ledger(backfill=(listing := Listing(occurred("missed"))))
+    first_delivery(lite)
+    listing.at_end = lambda: 1 / 0
+    assert burst(lite).exit_code == 1
+    result = lite.cli("check")
+    assert (result.exit_code, "ZeroDivisionError" in result.stdout) == (1, True)
+    listing.at_end = lambda: None
+    burst(lite, minutes_later=16)
+    assert listing.windows[0][0] == listing.windows[1][0]
+    assert (lite.effects(), lite.cli("check").exit_code) == (["first", "missed"], 0)
+
+
+def test_an_event_without_a_tenant_fails_check_until_a_person_has_seen_it(lite):
+    listing = Listing(occurred("unowned", 0.1), occurred("theirs", account="acme"))
+    lite.ledger(backfill=listing, tenant=lambda event: event.data.get("account"))
+    first_delivery(lite)
+    burst(lite)
+    burst(lite, minutes_later=300)
+    advice = lite.cli("check").stdout.split("`")[1]
+    assert "'unowned' has no tenant" in lite.cli(*advice.split()).stderr
+    assert burst(lite, minutes_later=16).exit_code == 0
+    assert (lite.effects(), lite.cli("check").exit_code) == (["first", "theirs"], 0)
+
+
+@pytest.mark.parametrize("options", [["1h"], ["3d", "--type", "x"], ["3d", "--until", "1d"]])
+def test_a_command_that_leaves_a_gap_does_not_move_the_mark(lite, options):
+    lite.ledger(backfill=Listing(occurred("missed", 5)))
+    first_delivery(lite)
+    lite.cli("backfill", "--since", *options)
+    burst(lite)
+    assert lite.effects() == ["first", "missed"]
+
+
+def test_a_clock_that_was_ahead_leaves_no_gap(lite):
+    lite.ledger(backfill=(listing := Listing()))
+    first_delivery(lite)
+    burst(lite, minutes_later=600)
+    listing.payloads.append(occurred("missed", 0))
+    burst(lite)
+    assert lite.effects() == ["first", "missed"]
+
+
+def test_it_can_be_switched_off_and_run_on_demand(shared_database, make_shop):
+    shop = make_shop(shared_database("sqlite"), WEBHOOKS_BACKFILL_EVERY=0)
+    shop.ledger(backfill=(listing := Listing(occurred("missed"))))
+    first_delivery(shop)
+    burst(shop)
+    assert (listing.windows, shop.cli("check").exit_code) == ([], 0)
+    status = catch_up(shop)
+    assert (status.recovered, status.problem, status.is_running) == (1, None, False)
+    assert shop.effects() == ["first", "missed"]
+
+
+def test_of_many_workers_one_fetches(shop):
+    shop.ledger(backfill=(listing := Listing()))
+    first_delivery(shop)
+    at_once([partial(catch_up, shop, in_worker=True)] * 4)
+    assert len(listing.windows) == 1
+
+
+def test_a_slow_provider_holds_up_no_event(shop):
+    shop.ledger(backfill=(listing := Listing(occurred("missed"))), defer=True)
+    listing.at_end = partial((answer := threading.Event()).wait, 60)
+    first_delivery(shop)
+    with working(shop):
+        eventually(lambda: listing.windows)
+        shop.deliver(id="meanwhile")
+        eventually(lambda: "meanwhile" in shop.effects())
+        assert catch_up(shop) is None
+        answer.set()
+        eventually(lambda: shop.effects() == ["first", "meanwhile", "missed"])
+
+
+def test_another_worker_finishes_what_a_killed_one_began(shop, served_env, tmp_path):
+    listed = [occurred(f"e{n}") for n in range(20)]
+    (tmp_path / "listed.json").write_text(json.dumps(listed))
+    shop.ledger(backfill=lambda since, until: listed)
+    first_delivery(shop)
+    command = "flask", "--app", "tests.support.backfilled", "webhooks", "work"
+    with process(*command, env=served_env(shop.url, SHOP_DIE_AT="e5")) as worker:
+        assert worker.wait(60) == -signal.SIGKILL
+    assert "e19" not in shop.states()
+    assert catch_up(shop) is None  # the lease has yet to lapse
+    burst(shop, minutes_later=1)
+    assert sorted(shop.effects()) == sorted(["first", *(each["id"] for each in listed)])
+
+
+@pytest.fixture
+def localstripe():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        descriptor = listener.fileno()
+        with process("tests.support.fake_stripe", descriptor, pass_fds=[descriptor]):
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def test_work_alone_credits_the_payments_made_during_an_outage(
+    localstripe, shared_database, make_shop
+):
+    def call(method, path, **fields):
+        options = {"data": fields, "auth": ("sk_test_1", ""), "timeout": 60}
+        response = requests.request(method, localstripe + path, **options)
+        response.raise_for_status()
+        return response.content and response.json()
+
+    def pay():
+        card = {"number": "4242424242424242", "exp_month": 12, "exp_year": 2040, "cvc": "123"}
+        fields = {f"card[{name}]": value for name, value in card.items()}
+        method = call("POST", "/v1/payment_methods", type="card", **fields)["id"]
+        intent = call(
+            "POST", "/v1/payment_intents", amount=5, currency="eur", payment_method=method
+        )
+        return call("POST", f"/v1/payment_intents/{intent['id']}/confirm")["id"]
+
+    def start(port=0):
+        server = make_server("127.0.0.1", port, shop.app, threaded=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return server
+
+    shop = make_shop(shared_database("sqlite"))
+    source = shop.source(backfill=StripeEvents("sk_test_1", url=localstripe))
+    source.on("payment_intent.succeeded")(lambda event: shop.write(event.data["id"]))
+    server = start()
+    endpoint = f"http://127.0.0.1:{server.port}/webhooks/stripe"
+    try:
+        call("POST", "/_config/webhooks/shop", url=endpoint, secret=SECRET)
+        payments = [pay()]
+        eventually(lambda: shop.effects() == payments)
+        server.shutdown()
+        time.sleep(1)  # Stripe's times are whole seconds, and the first delivery's is history
+        payments += [pay() for _ in range(3)]
+        time.sleep(1.5)  # localstripe tries once, after a second
+        server = start(server.port)
+        assert shop.effects() == payments[:1]
+
+        assert shop.cli("work", "--burst").exit_code == 0
+        assert sorted(shop.effects()) == sorted(payments)
+
+        late = call("GET", "/v1/events?type=payment_intent.succeeded")["data"]
+        statuses = [post(endpoint, {**it, "pending_webhooks": 1}).status_code for it in late]
+        assert (statuses, sorted(shop.effects())) == ([200] * 4, sorted(payments))
+        assert shop.cli("check").exit_code == 0
+    finally:
+        server.shutdown()
