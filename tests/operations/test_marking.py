@@ -3,13 +3,17 @@
 import gzip
 import json
 import threading
+from importlib import import_module
 
 import pytest
 
 from webhooks import providers
 from webhooks.dashboard import Dashboard
+from webhooks.model.events import is_key
+from webhooks.operations.id_forms import id_form
 from webhooks.store import events
 
+from ..support.servers import ROOT
 from ..support.shop import SECRET, days_ago, fail, stripe_event
 
 
@@ -66,6 +70,14 @@ def test_an_ignored_event_does_not_run_when_a_handler_is_added(lite, make_shop):
     later.ledger()
     assert later.deliver().status_code == 200
     assert (later.states(), later.effects()) == ({"evt_1": "done"}, [])
+
+
+def test_an_event_that_a_file_gave_to_one_handler_runs_no_other(lite):
+    lite.ledger().on("*", name="audit")(lambda event: None)
+    options = ("--source", "stripe", "--file", "-", "--handler", "audit")
+    lite.cli("replay", *options, input=json.dumps(stripe_event()))
+    assert "not yet handled: 1" in mark(lite).output
+    assert (lite.deliver().status_code, lite.effects()) == (200, [])
 
 
 def test_a_partly_handled_event_keeps_its_other_handlers(lite):
@@ -199,6 +211,22 @@ def test_ids_that_no_delivery_would_match_are_refused(lite, source, text, option
     assert cause in result.stderr
 
 
+@pytest.mark.parametrize("name", sorted(it.stem for it in ROOT.glob("samples/events/*.json")))
+def test_each_providers_own_ids_are_accepted_unless_they_are_digests(lite, name):
+    module = import_module(f"tests.providers.test_{name}")
+    named = (it for it in vars(module).values() if getattr(it, "name", None) == name)
+    suite = next(it for it in named if it.provider)()
+    provider = suite.provider
+    lite.ledger("source", provider, secret=suite.secrets[0])
+    lite.deliver(suite.sample, "source", **suite.given)
+    ids, form = lite.effects(), id_form(provider)
+    assert ids
+    if form and not form.pattern:
+        assert all(map(is_key, ids))
+    else:
+        assert "Finished already" in mark(lite, "\n".join(ids), source="source").output
+
+
 COLUMN = ("--column", "event id")
 
 
@@ -209,7 +237,7 @@ COLUMN = ("--column", "event id")
         (b'"evt_1" \r "evt_2",\r,\r', ()),
         ("evt_1\r\nevt_2\r\n".encode("utf-16"), ("--encoding", "utf-16")),
         (b'\xef\xbb\xbf"event id",note\r\nevt_1,"a,\r\nb"\r\n,\r\n" evt_2 ",\r\n', COLUMN),
-        (b"sep=;\nHandled events\n\nsum;event id\n1,5;evt_1\n2,5;evt_2\n", COLUMN),
+        (b"sep=;\nHandled events\n\nSum;Event ID\n1,5;evt_1\n2,5;evt_2\n", COLUMN),
         (b"n\tevent id\n1\tevt_1\nn\tevent id\n\tevt_2\n", COLUMN),
         pytest.param(b"event id,body\nevt_1," + b"x" * 200_000 + b"\nevt_2,", COLUMN, id="large"),
     ],

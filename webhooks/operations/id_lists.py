@@ -60,9 +60,10 @@ def _in_column(lines: Iterator[str], column: str) -> Iterator[tuple[int, str]]:
     start, delimiter = _find_header(top, column)
     rows = _rows(chain(top[start:], lines), delimiter, skipped=start)
     line, header = next(rows)
-    if header.count(column) != 1:
+    names = [name.casefold() for name in header]
+    if names.count(column.casefold()) != 1:
         raise BadLine(line, f"the header must name the column {column!r} exactly once.")
-    index = header.index(column)
+    index = names.index(column.casefold())
     width = max(position for position, name in enumerate(header, start=1) if name)
     for line, cells in rows:
         if cells == header:  # several exports have been joined
@@ -79,7 +80,7 @@ def _find_header(top: list[str], column: str) -> tuple[int, str]:
     for index, text in enumerate(it[:_LONGEST_CELL] for it in top):
         for delimiter in sorted(_DELIMITERS, key=text.count, reverse=True):
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-            if column in map(str.strip, cells):
+            if column.casefold() in (cell.strip().casefold() for cell in cells):
                 return index, delimiter
     line, first = next(((n, it) for n, it in enumerate(top, start=1) if it.strip()), (1, ""))
     raise BadLine(line, f"there is no column {column!r} in {quoted(first.strip())}.")
