@@ -118,7 +118,7 @@ def test_a_handler_that_exits_is_not_taken_for_success(lite):
     lite.deliver()
     for call in (["work", "--burst"], ["replay", "evt_1"]):
         result = lite.cli(*call)
-        assert (result.exit_code, "ended the process" in result.stderr) == (1, True)
+        assert (result.exit_code, lite.show()["handlers"][0]["error"]) == (1, "SystemExit: 0")
 
 
 def test_a_type_that_is_given_twice_counts_once(stocked):
