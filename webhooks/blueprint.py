@@ -18,9 +18,11 @@ from .model.credentials import handles_secrets
 from .model.events import Event
 from .model.handlers import Handlers, runs_later
 from .model.records import KeyKind
+from .model.settings import seconds_above_zero
 from .operations import tasks
 from .operations.listing import Lister, check_backfill
 from .providers.kit.base import Provider
+from .receiving.keeping import check_keepable
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
 from .running.source import SecretOfTenant, Secrets, Source
 from .runtime import Runtime, route_of, runtimes
@@ -70,6 +72,8 @@ class Webhooks(Blueprint):
         on_conflict: Literal["reject", "acknowledge"] | None = None,
         defer: bool | Callable[[str], object] = False,
         backfill: Lister | None = None,
+        expect_every: timedelta | float | None = None,
+        keep_refused: int = 0,
     ) -> Source:
         """Add a provider's URL, served at ``<prefix>/<name>``.
 
@@ -90,6 +94,10 @@ class Webhooks(Blueprint):
             after the commit, to queue a task that calls :meth:`process`.
         :param backfill: Where to fetch events that never arrived: a list such as
             ``StripeEvents(api_key)``, or a function of ``(since, until)`` that yields payloads.
+        :param expect_every: A ``timedelta`` or seconds. ``check`` fails when the source has had
+            no delivery for longer.
+        :param keep_refused: How many of the newest signed-looking requests that got 401 to keep,
+            for ``flask webhooks replay --refused``.
         """
         if self._is_registered:
             raise ConfigurationError(
@@ -115,6 +123,9 @@ class Webhooks(Blueprint):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
         if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
             raise ConfigurationError("defer= must be True, False or a plain function of a key.")
+        check_keepable(keep_refused, provider, deduplicate=deduplicate)
+        if expect_every is not None:
+            expect_every = timedelta(seconds=seconds_above_zero(expect_every, "expect_every="))
         source = Source(
             name=name,
             provider=provider,
@@ -127,6 +138,8 @@ class Webhooks(Blueprint):
             on_conflict=on_conflict or provider.on_conflict,
             defer=defer,
             backfill=backfill,
+            expect_every=expect_every,
+            keep_refused=keep_refused,
         )
         check_backfill(source)
         self._sources_by_route[route_of(name)] = name

@@ -54,6 +54,14 @@ class InvalidSignature(WebhooksError):
     """Raise in ``Provider.verify`` to name the cause of a refusal. The provider reads it."""
 
 
+class MissingSignature(InvalidSignature):
+    """The request has no signature at all, so it says nothing about our secret."""
+
+
+class BadTime(InvalidSignature):
+    """The signed time is too far from ours."""
+
+
 class NotAnEvent(WebhooksError, ValueError):
     """Raise in ``Provider.parse`` when a signed request holds no event."""
 

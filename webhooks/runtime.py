@@ -1,5 +1,6 @@
 """One ``Webhooks`` instance in one app: its settings, secrets and database."""
 
+import os
 import re
 import threading
 from collections.abc import Iterable
@@ -14,9 +15,11 @@ from .host.database import listen_early, open_database
 from .host.migrations import hide_tables_from_alembic
 from .model.credentials import handles_secrets
 from .model.logs import log
+from .model.records import now
 from .model.settings import Settings
 from .operations.listing import check_backfill
 from .receiving.inbox import Inbox
+from .receiving.tally import Tally
 from .running.attempt import Surroundings
 from .running.dispatch import Dispatcher
 from .running.jobs import Contexts
@@ -39,6 +42,8 @@ class Runtime:
         self._db = db
         self._inbox: Inbox | None = None
         self._opening = threading.Lock()
+        self._tallies: dict[int, Tally] = {}
+        self._started_at = now()
         hide_tables_from_alembic(app)
         listen_early(app, db)
 
@@ -62,6 +67,16 @@ class Runtime:
     @property
     def database(self) -> Database:
         return self.inbox.database
+
+    @property
+    def tally(self) -> Tally:
+        # Each process makes its own, after a fork and after gevent has patched the locks.
+        if (pid := os.getpid()) not in self._tallies:
+            made = Tally(self.database, self.sources, self._started_at)
+            if self._tallies.setdefault(pid, made) is made and self.app.testing:
+                # A test that has ended must not write into the database of the next one.
+                self.database.on_dispose(made.forget)
+        return self._tallies[pid]
 
     def path(self, source: str, tenant: str | None = None) -> str:
         """Where a source is served, within the app."""

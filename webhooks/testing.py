@@ -76,6 +76,7 @@ def reset(app: Flask) -> None:
     """Forget all of the app's events, and all keys. Your own tables are left alone."""
     with app.app_context():
         for runtime in runtimes(app).values():
+            runtime.tally.forget()
             with runtime.database.connect() as connection:
                 forget_everything(connection, list(runtime.sources))
 

@@ -52,6 +52,7 @@ def test_credentials_are_not_stored(lite):
 def test_a_duplicate_costs_one_select_and_no_write(shop):
     shop.ledger()
     shop.deliver({**stripe_event(), "pending_webhooks": 2})
+    shop.cli("status")  # or the time of that delivery might be written while we listen
     statements = []
     engine = runtimes(shop.app)[shop.hooks].database.engine
     sa.event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))

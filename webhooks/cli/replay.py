@@ -17,6 +17,7 @@ from . import terminal
 from .command import examples, json_option
 from .files import STDIN, USERS_FILE, encoding_option, lines_of
 from .filters import Filters, chosen, count, with_filters
+from .refused import replay_refused
 from .reports import print_reports
 
 
@@ -41,6 +42,9 @@ from .reports import print_reports
 @click.option("--dry-run", is_flag=True, help="Say what would run, and change nothing.")
 @click.option("--file", type=USERS_FILE, help="An export, or with --source a provider's JSON.")
 @encoding_option
+@click.option(
+    "--refused", is_flag=True, help="Verify what keep_refused= kept, and run what passes."
+)
 @json_option
 def replay(
     runtime: Runtime,
@@ -51,6 +55,7 @@ def replay(
     dry_run: bool,
     file: str | None,
     encoding: str,
+    refused: bool,
     as_json: bool,
 ) -> None:
     """Run stored events again, oldest first, or store and run those in a file.
@@ -62,6 +67,13 @@ def replay(
     if handler is not None:
         _check_handler(runtime, selection.sources, handler)
     ask = force and not (yes or dry_run)
+    if refused:
+        if file or handler:
+            raise click.UsageError("--refused cannot go with --file or --handler.")
+        if ask:
+            _confirm("Events whose IDs were pruned may take effect a second time.")
+        replay_refused(runtime, selection, force=force, dry_run=dry_run, as_json=as_json)
+        return
     if file:
         if ask:
             if file == STDIN:

@@ -16,9 +16,9 @@ from ..operations.export_format import is_export
 from ..operations.importer import listed
 from ..operations.json_stream import Broken, documents
 from ..providers.kit.base import Delivery, MissingEventHeader
+from ..receiving.verification import tenant_url
 from ..running.source import Source
 from ..runtime import Runtime
-from ..web.endpoint import tenant_url
 from . import terminal
 from .command import examples
 from .files import USERS_FILE, encoding_option, lines_of

@@ -14,6 +14,8 @@ from .. import signals
 from ..model.events import Event
 from ..model.logs import log
 from ..model.records import UNFINISHED, WAITING, Selection, State, now
+from ..model.refusals import Cause
+from ..operations import traffic
 from ..runtime import Runtime
 from ..store import counts, search
 from ..store.database import DATABASE_ERRORS
@@ -106,6 +108,41 @@ class Backlog(Collector):
         yield from (size, age)
 
 
+class Traffic(Collector):
+    """Refusals and silence, from the database as well."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        try:
+            flows = traffic.of(self._runtime.tally, list(self._runtime.sources))
+        except DATABASE_ERRORS as error:
+            log.error("Refusals and silence cannot be measured: %s", describe(error))
+            return
+        refusals = GaugeMetricFamily(
+            "webhooks_recent_refusals", "In the last day.", labels=["source", "cause"]
+        )
+        kept, last, refusing, silent = (
+            GaugeMetricFamily(f"webhooks_{name}", meaning, labels=["source"])
+            for name, meaning in (
+                ("kept_refusals", "Requests that wait for replay --refused."),
+                ("last_delivery_timestamp_seconds", "Of the last accepted delivery."),
+                ("source_refusing", "1 if signed-looking requests are refused and none accepted."),
+                ("source_silent", "1 if there was no delivery for longer than expect_every."),
+            )
+        )
+        for flow in flows:
+            for cause in Cause:
+                refusals.add_metric([flow.source, cause.value], flow.refusals[cause])
+            kept.add_metric([flow.source], flow.kept)
+            refusing.add_metric([flow.source], flow.is_refusing)
+            silent.add_metric([flow.source], flow.is_silent)
+            if flow.last_delivery_at:
+                last.add_metric([flow.source], flow.last_delivery_at.timestamp())
+        yield from (refusals, kept, last, refusing, silent)
+
+
 def exposition(runtime: Runtime, *, across_processes: bool) -> tuple[bytes, str]:
     registry = CollectorRegistry()
     if across_processes:
@@ -113,4 +150,5 @@ def exposition(runtime: Runtime, *, across_processes: bool) -> tuple[bytes, str]
     else:
         registry.register(REGISTRY)
     registry.register(Backlog(runtime))
+    registry.register(Traffic(runtime))
     return generate_latest(registry), CONTENT_TYPE_LATEST

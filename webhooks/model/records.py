@@ -50,6 +50,7 @@ class Origin(StrEnum):
     FILE_IN_PART = "file, in part"  # for one handler; the others wait for a delivery
     BACKFILL = "backfill"
     MARKED = "mark-done"
+    REFUSED = "refused"  # by `replay --refused`
 
 
 #: Such a copy may differ from the delivered one in harmless ways, so it is never compared.

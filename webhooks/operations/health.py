@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from ..model.records import Record, State, now
+from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.text import counted, span
-from ..store import counts, due, removal
+from ..store import counts, due, kept_refusals, removal
 from ..store.database import Database
 
 #: How long past its due time an event may wait before that means that no worker is running.
@@ -35,6 +36,8 @@ def problems(database: Database, settings: Settings, sources: Sequence[str]) -> 
             payloads=now() - _with_grace(settings.keep_payloads),
             expiry=now() - timedelta(days=1),
         )
+        too_old = now() - _with_grace(KEPT_FOR)
+        unpruned |= any(kept_refusals.any_older(connection, name, too_old) for name in sources)
     for name in sources:
         if dead := numbers[name, State.DEAD]:
             yield f"{name}: {counted(dead, 'dead event')}. Use `replay` or `discard`."

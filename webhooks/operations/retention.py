@@ -5,10 +5,11 @@ from datetime import timedelta
 
 from ..errors import InProgress
 from ..model.records import UNFINISHED, Record, State, now
+from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
-from ..store import backfills, events, removal
+from ..store import backfills, events, kept_refusals, removal
 from ..store.database import Database
 from .replay import busy
 
@@ -26,6 +27,10 @@ def prune(
             yield "ID", count
         for count in removal.drop_payloads(database, source, now() - settings.keep_payloads):
             yield "payload", count
+        with database.connect() as connection:
+            if kept_refusals.any_older(connection, source, now() - KEPT_FOR):
+                with connection.transaction():
+                    kept_refusals.drop_expired(connection, source)
     for count in removal.drop_expired_keys(database):
         yield "key", count
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..errors import InvalidSignature, NotAnEvent
+from ..errors import InvalidSignature, MissingSignature, NotAnEvent
 from ..model.exact_json import plain
 from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
@@ -64,7 +64,7 @@ class Adyen(AdyenBase):
                 return False
             batch_json(delivery, f"{_ITEMS}.*")
         if not (elements := _elements(delivery)):
-            raise InvalidSignature(f"the body is not JSON with a list of {_ITEMS}")
+            raise MissingSignature(f"the body is not JSON with a list of {_ITEMS}")
         return all(_is_signed(dig(element, _ITEM), key) for element in elements)
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
@@ -107,7 +107,7 @@ def _elements(delivery: Delivery) -> list[Any]:
 
 def _is_signed(item: Any, key: bytes) -> bool:
     if not (signature := text_at(item, _SIGNATURE)):
-        raise InvalidSignature(f"an item has no {_SIGNATURE}")
+        raise MissingSignature(f"an item has no {_SIGNATURE}")
     for path in _SIGNED:
         # Any other value would pass for an empty field, and reach a handler unsigned.
         if type(plain(dig(item, path))) not in (str, int, type(None)):

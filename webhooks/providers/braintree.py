@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 from xml.sax.saxutils import escape
 
-from ..errors import InvalidSignature, NotAnEvent
+from ..errors import MissingSignature, NotAnEvent
 from .kit.base import Composer, Delivery, ParsedEvent, Provider
 from .kit.payloads import dig, moment, overlay, payload_digest, required, resource, text_at
 from .kit.signing import mac, matches
@@ -29,7 +29,7 @@ class Braintree(Provider):
         fields = dict(delivery.form)
         for name in ("bt_signature", "bt_payload"):
             if not fields.get(name):
-                raise InvalidSignature(f"the {name} field is missing")
+                raise MissingSignature(f"the {name} field is missing")
         offered, text = _SIGNATURE_OF_PAIR.findall(fields["bt_signature"]), fields["bt_payload"]
         # The final newline is signed, and is sometimes trimmed on the way.
         return any(matches(_mac(each, secret), offered, "hex") for each in (text, text + "\n"))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
-from ..errors import InvalidSignature, NotAnEvent
+from ..errors import MissingSignature, NotAnEvent
 from ..model import exact_json
 from .kit.base import Composer, Delivery, ParsedEvent
 from .kit.compound_ids import compound_id
@@ -39,7 +39,7 @@ class Mailgun(Timed, Envelope):
         token = text_at(block, "token")
         offered = [text_at(block, "signature"), text_at(block, "parent-signature")]
         if not (token and token.isascii() and any(offered)):
-            raise InvalidSignature("the body has no signature block with a token and a signature")
+            raise MissingSignature("the body has no signature block with a token and a signature")
         self._check_time(text_at(block, "timestamp"), delivery)
         return matches(mac(secret, _message(block).encode()), offered, "hex")
 

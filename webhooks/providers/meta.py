@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ..errors import ConfigurationError, InvalidSignature, NotAnEvent
+from ..errors import ConfigurationError, MissingSignature, NotAnEvent
 from ..model.credentials import Secret, handles_secrets
 from .kit.base import MAX_BATCH, MIB, Answer, Composer, Defect, Delivery, ParsedEvent, json_delivery
 from .kit.batches import batch_json, each_of
@@ -110,12 +110,12 @@ class Meta(CorrectedIds, BodySigned):
             return None
         query = dict(parse_qsl(delivery.url.partition("?")[2]))
         if query.get("hub.mode") != "subscribe" or "hub.challenge" not in query:
-            raise InvalidSignature("a GET must have hub.mode=subscribe and a hub.challenge")
+            raise MissingSignature("a GET must have hub.mode=subscribe and a hub.challenge")
         if self._verify_token is None:
-            raise InvalidSignature("the handshake needs Meta(verify_token=...)")
+            raise MissingSignature("the handshake needs Meta(verify_token=...)")
         offered = query.get("hub.verify_token", "")
         if not hmac.compare_digest(offered.encode(), self._verify_token.value.encode()):
-            raise InvalidSignature("hub.verify_token is not this source's verify_token")
+            raise MissingSignature("hub.verify_token is not this source's verify_token")
         headers = {"X-Content-Type-Options": "nosniff"}
         return Answer(200, query["hub.challenge"].encode(), "text/plain", headers)
 

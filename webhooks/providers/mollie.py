@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..errors import InvalidSignature
+from ..errors import MissingSignature
 from .kit.base import Delivery
 from .kit.body_hmac import BodySigned
 from .kit.envelope import Envelope
@@ -20,7 +20,7 @@ class Mollie(BodySigned, Envelope):
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         if self._header not in delivery.headers and delivery.body.startswith(b"id="):
-            raise InvalidSignature(
+            raise MissingSignature(
                 "this is a classic Mollie call, which is unsigned; only next-gen webhooks, "
                 f"which carry {self._header}, are accepted"
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.hashes import SHA1, SHA256, HashAlgorithm
 
-from ..errors import InvalidSignature, NotAnEvent
+from ..errors import InvalidSignature, MissingSignature, NotAnEvent
 from ..model import exact_json
 from .kit.base import Answer, Defect, Delivery, ParsedEvent
 from .kit.certificates import CertificateSigned, check_url, fetch
@@ -42,7 +42,7 @@ class SNS(CertificateSigned):
 
     def _is_signed(self, body: Any, delivery: Delivery, secret: str) -> bool:
         if not (signature := text_at(body, "Signature")):
-            raise InvalidSignature("the body has no Signature; raw message delivery must be off")
+            raise MissingSignature("the body has no Signature; raw message delivery must be off")
         # SNS signs for every customer's topics, so its signature alone proves little.
         if dig(body, "TopicArn") != secret:
             raise InvalidSignature("the message is from another topic")

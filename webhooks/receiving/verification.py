@@ -2,15 +2,35 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from urllib.parse import quote
 
-from ..errors import InvalidSignature, NotAnEvent, Unavailable
+from ..errors import BadTime, InvalidSignature, MissingSignature, NotAnEvent, Unavailable
 from ..model.credentials import Secret, handles_secrets
 from ..model.events import digest
 from ..model.records import KeyKind, now
+from ..model.refusals import Cause
 from ..providers.kit.base import Answer, Delivery, Provider, TooManyEvents
 from ..running.source import Source
 from ..store import keys
 from ..store.database import Database
+
+PATH_CHARACTERS = "/:@!$&'()*+,;="
+
+
+def tenant_url(url: str, tenant: str | None) -> str:
+    return url if tenant is None else f"{url.rstrip('/')}/{quote(tenant, PATH_CHARACTERS[1:])}"
+
+
+def cause_of(error: InvalidSignature) -> Cause:
+    if isinstance(error, MissingSignature):
+        return Cause.UNSIGNED
+    return Cause.BAD_TIME if isinstance(error, BadTime) else Cause.BAD_SIGNATURE
+
+
+@handles_secrets
+def check_signature(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -> None:
+    """As :func:`verify`, but it answers no handshake."""
+    _verified_secret(source.provider, delivery, [secret.value for secret in secrets])
 
 
 @handles_secrets
@@ -25,22 +45,28 @@ def verify(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -
 def _verified_secret(provider: Provider, delivery: Delivery, secrets: Sequence[str]) -> str:
     """Which of ``secrets`` signed ``delivery``. Raises :class:`InvalidSignature` if none did."""
     causes: list[str] = []
+    kinds: set[Cause] = set()
     outage = None
     for secret in secrets:
         try:
             if provider.verify(delivery, secret) is True:
                 return secret
             causes.append("the signature does not match")
+            kinds.add(Cause.BAD_SIGNATURE)
         except TooManyEvents:
             raise
         except (InvalidSignature, NotAnEvent) as error:
             causes.append(str(error))
+            kinds.add(cause_of(error) if isinstance(error, InvalidSignature) else Cause.UNSIGNED)
         except Unavailable as error:
             outage = error
         except Exception as error:
             # The answer names only the error's class. Its message might hold the right signature.
             causes.append(f"the signature could not be checked ({type(error).__name__})")
-    raise outage or InvalidSignature("; ".join(dict.fromkeys(causes)))
+    kind: type[InvalidSignature] = MissingSignature
+    if kinds - {Cause.UNSIGNED}:
+        kind = BadTime if Cause.BAD_TIME in kinds else InvalidSignature
+    raise outage or kind("; ".join(dict.fromkeys(causes)))
 
 
 def bind_token(database: Database, token: str, content: str, keep: timedelta) -> None:

@@ -36,6 +36,8 @@ class Source:
     defer: bool | Callable[[str], object]
     #: An ``operations.listing.Lister``, or ``None``.
     backfill: Any = None
+    expect_every: timedelta | None = None
+    keep_refused: int = 0
 
     def __repr__(self) -> str:
         """Only the name: the provider, the URL and the functions may each hold a secret too."""

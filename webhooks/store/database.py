@@ -66,6 +66,18 @@ class Database:
         self.commit_open_session()
         return self._pooled()
 
+    def connect_beside_session(self) -> AbstractContextManager[Connection]:
+        """As :meth:`connect`, for a thread of our own, which has no app context and no Session."""
+        return self._pooled()
+
+    @property
+    def has_one_connection(self) -> bool:
+        """Whether the pool has no second connection to give, as with in-memory SQLite."""
+        return isinstance(self.engine.pool, sa.StaticPool | sa.SingletonThreadPool)
+
+    def on_dispose(self, function: Callable[[], object]) -> None:
+        sa.event.listen(self.engine, "engine_disposed", lambda engine: function())
+
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """As :meth:`connect`, but it commits nothing, and is only for reads."""

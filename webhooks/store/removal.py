@@ -11,7 +11,17 @@ from .connection import Connection
 from .database import Database
 from .keys import IS_A_KEY
 from .search import Position, after_position
-from .tables import backfills, events, failures, horizons, keys, pieces
+from .tables import (
+    backfills,
+    events,
+    failures,
+    horizons,
+    kept_refusals,
+    keys,
+    pieces,
+    refusal_counts,
+    traffic,
+)
 
 BATCH = 500
 
@@ -96,6 +106,8 @@ def forget_everything(connection: Connection, sources: Sequence[str]) -> None:
         connection.write(sa.delete(events).where(ours))
         connection.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
         connection.write(sa.delete(backfills).where(backfills.c.source.in_(sources)))
+        for table in (traffic, refusal_counts, kept_refusals):
+            connection.write(sa.delete(table).where(table.c.source.in_(sources)))
         connection.write(sa.delete(keys))
 
 

@@ -88,3 +88,35 @@ backfills = sa.Table(
     sa.Column("holder", sa.String),
     sa.Column("held_until", Moment),
 )
+
+# For each source, when it last had a delivery. Writers of the next two tables lock its row first.
+traffic = sa.Table(
+    "webhooks_traffic",
+    metadata,
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("watched_since", Moment),
+    sa.Column("delivered_at", Moment),
+)
+
+# `refusals.Slot` and `refusals.Count` explain the columns.
+refusal_counts = sa.Table(
+    "webhooks_refusal_counts",
+    metadata,
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("cause", sa.String, primary_key=True),
+    sa.Column("hour", Moment, primary_key=True),
+    sa.Column("total", sa.BigInteger),
+    sa.Column("last_at", Moment),
+    sa.Column("run", sa.BigInteger),
+    sa.Column("run_since", Moment),
+)
+
+kept_refusals = sa.Table(
+    "webhooks_kept_refusals",
+    metadata,
+    sa.Column("request_key", Digest, primary_key=True),
+    sa.Column("source", sa.String),
+    sa.Column("received_at", Moment),
+    sa.Column("size", sa.Integer),
+    sa.Column("content", BLOB),
+)

@@ -1,7 +1,9 @@
 """A source's URL: from an HTTP request to a verified delivery, and back to an answer."""
 
 import logging
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import quote
 
 from flask import Request, abort, request
@@ -11,9 +13,11 @@ from ..errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAn
 from ..model.credentials import Secret, bare_url, forget_locals, masked
 from ..model.events import Headers
 from ..model.logs import fields, log
+from ..model.refusals import KEEPABLE, Cause, KeptRequest
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
 from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
-from ..receiving.verification import bind_token, verify
+from ..receiving.keeping import to_keep
+from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
 from ..running.notify import send
 from ..running.source import Source
 from ..runtime import Runtime, setting_name
@@ -22,7 +26,17 @@ from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
 from .answers import answer_for, problem, response, unavailable, verdict_of
 
-_PATH_CHARACTERS = "/:@!$&'()*+,;="
+_SIGNATURE_HEADER = re.compile(r"signature|hmac|-sig\b", re.IGNORECASE)
+_CAUSES = {
+    400: Cause.UNREADABLE,
+    401: Cause.UNSIGNED,
+    411: Cause.UNREADABLE,
+    413: Cause.TOO_LARGE,
+    500: Cause.ERROR,
+    503: Cause.UNAVAILABLE,
+}
+# A stranger cannot tell an unknown tenant from a wrong signature by the status.
+_NO_SECRET = "no secret is known for this URL"
 _CHUNKED_HINT = (
     "The WSGI server does not set wsgi.input_terminated, so Flask cannot read a body that has no "
     "Content-Length. Use one that does, such as gunicorn, or a proxy that buffers requests."
@@ -33,9 +47,17 @@ class Refusal(Exception):
     """The provider is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
 
     def __init__(
-        self, status: int, cause: str, hint: str = "", error: BaseException | None = None
+        self,
+        status: int,
+        cause: str,
+        hint: str = "",
+        error: BaseException | None = None,
+        *,
+        counted_as: Cause | None = None,
+        kept: KeptRequest | None = None,
     ) -> None:
         self.status, self.cause, self.hint, self.error = status, cause, hint, error
+        self.counted_as, self.kept = counted_as or _CAUSES[status], kept
 
 
 def read_body(runtime: Runtime, source: Source) -> None:
@@ -77,8 +99,7 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
     except Refusal as error:
         refusal = error
     except NotAnEvent as error:
-        status = 413 if isinstance(error, TooManyEvents) else 400
-        refusal = Refusal(status, str(error), error=error.__cause__)
+        refusal = Refusal(400, str(error), error=error.__cause__, counted_as=Cause.NOT_AN_EVENT)
     except CallbackFailed as error:
         refusal = Refusal(500, str(error), error=error.__cause__)
     except ConfigurationError as error:
@@ -105,19 +126,31 @@ def _receive_past_stale_connection(
 
 
 def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None) -> Answer:
-    secrets = _secrets(source, tenant)
+    secrets = _secrets(source, delivery, tenant)
+    is_verified = False
     try:
         if handshake := verify(source, delivery, secrets):
             send(delivery_answered, runtime.app, source=source.name, outcome="handshake")
             return handshake
+        is_verified = True
         if token := source.provider.signed_token_and_digest(delivery):
             bind_token(runtime.database, *token, keep=runtime.settings.keep_ids)
         arrivals = arrivals_in(source, delivery, tenant, secrets)
     except InvalidSignature as error:
-        raise Refusal(401, masked(str(error), secrets), _hint(source, delivery)) from None
+        cause = cause_of(error)
+        keeps = source.keep_refused and cause in KEEPABLE and not is_verified
+        kept = to_keep(source, delivery, tenant, secrets) if keeps else None
+        detail, hint = masked(str(error), secrets), _hint(source, delivery)
+        raise Refusal(401, detail, hint, counted_as=cause, kept=kept) from None
+    except TooManyEvents as error:
+        raise Refusal(413, str(error), error=error.__cause__) from None
+    except NotAnEvent as error:
+        cause = Cause.NOT_AN_EVENT if is_verified else Cause.UNREADABLE
+        raise Refusal(400, str(error), error=error.__cause__, counted_as=cause) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
     receipts = runtime.inbox.receive(arrivals)
+    runtime.tally.delivered(source.name)
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
@@ -126,20 +159,28 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
     )
 
 
-def _secrets(source: Source, tenant: str | None) -> Sequence[Secret[str]]:
-    # A stranger cannot tell an unknown tenant from a wrong signature by the status.
-    unknown = "no secret is known for this URL"
+def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence[Secret[str]]:
     if tenant and (len(tenant) > MAX_TYPE_OR_TENANT_LENGTH or not tenant.isprintable()):
-        raise Refusal(401, unknown, "The tenant is too long or is not printable.")
+        raise Refusal(401, _NO_SECRET, "The tenant is too long or is not printable.")
     try:
         secrets = source.secrets(tenant)
     except ConfigurationError as error:
-        raise Refusal(401, unknown, f"For tenant {tenant!r}, {error}.") from None
+        raise _unknown_tenant(
+            source, delivery, tenant, f"For tenant {tenant!r}, {error}."
+        ) from None
     except CallbackFailed as error:
         raise Refusal(503, "the secret could not be looked up", error=error.__cause__) from None
     if not secrets:
-        raise Refusal(401, unknown, f"Tenant {tenant!r} is unknown.")
+        raise _unknown_tenant(source, delivery, tenant, f"Tenant {tenant!r} is unknown.")
     return secrets
+
+
+def _unknown_tenant(source: Source, delivery: Delivery, tenant: str | None, hint: str) -> Refusal:
+    # With no secret the provider cannot be asked, so the headers' names say if it looks signed.
+    if not any(map(_SIGNATURE_HEADER.search, delivery.headers)):
+        return Refusal(401, _NO_SECRET, hint)
+    kept = to_keep(source, delivery, tenant, ()) if source.keep_refused else None
+    return Refusal(401, _NO_SECRET, hint, counted_as=Cause.UNKNOWN_TENANT, kept=kept)
 
 
 def _hint(source: Source, delivery: Delivery) -> str:
@@ -168,6 +209,8 @@ def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
         exc_info=refusal.error,
         extra=fields(source.name, "refused"),
     )
+    with suppress(ConfigurationError):  # there is no database to count it in
+        runtime.tally.refused(source, refusal.counted_as, refusal.kept)
     send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)
     answer = unavailable(detail) if status == 503 else problem(status, detail)
     return source.provider.adapt_usual_answer(answer)
@@ -189,10 +232,6 @@ def public_url(source: Source, request: Request, tenant: str | None) -> str:
     else:
         host = environ.get("HTTP_HOST") or f"{environ['SERVER_NAME']}:{environ['SERVER_PORT']}"
         path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
-        url = f"{request.scheme}://{host}{quote(path.encode('latin-1'), _PATH_CHARACTERS)}"
+        url = f"{request.scheme}://{host}{quote(path.encode('latin-1'), PATH_CHARACTERS)}"
     query = environ.get("QUERY_STRING")
     return f"{url}?{query}" if query else url
-
-
-def tenant_url(url: str, tenant: str | None) -> str:
-    return url if tenant is None else f"{url.rstrip('/')}/{quote(tenant, _PATH_CHARACTERS[1:])}"

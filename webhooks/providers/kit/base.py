@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar
 from urllib.parse import unquote_to_bytes
 
-from ...errors import CannotSign, InvalidSignature, NotAnEvent
+from ...errors import CannotSign, MissingSignature, NotAnEvent
 from ...model import exact_json
 from ...model.credentials import bare_url
 from ...model.events import Headers
@@ -78,7 +78,7 @@ class Delivery:
         """The value of a header that verification needs. If it is missing, the 401 names it."""
         if value := self.headers.get(name):
             return value
-        raise InvalidSignature(f"the {name} header is missing")
+        raise MissingSignature(f"the {name} header is missing")
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
         """A copy with these headers added or replaced."""

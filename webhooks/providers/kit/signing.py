@@ -8,7 +8,7 @@ from typing import Literal
 from cryptography.exceptions import InvalidSignature as Mismatch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from ...errors import ConfigurationError, InvalidSignature
+from ...errors import BadTime, ConfigurationError, InvalidSignature
 from .base import Delivery
 
 Encoding = Literal["hex", "base64"]
@@ -78,7 +78,7 @@ class Timed:
 
     def _check_age(self, age: float) -> None:
         if self.tolerance is not None and abs(age) > self.tolerance:
-            raise InvalidSignature(
+            raise BadTime(
                 f"the signed time is {abs(age):.0f} s in the {'past' if age > 0 else 'future'} by "
                 f"this server's clock, and the tolerance is {self.tolerance:g} s"
             )

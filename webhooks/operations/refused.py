@@ -1,0 +1,116 @@
+"""Verifying kept requests again, and storing and running those that pass."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import NamedTuple
+
+from ..errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from ..model.credentials import masked
+from ..model.records import Origin, Selection, State
+from ..model.refusals import KeptRequest
+from ..model.verdicts import Report, Verdict
+from ..providers.kit.base import Delivery
+from ..receiving.arrivals import Arrival, arrivals_in
+from ..receiving.former_ids import under_stored_ids
+from ..receiving.inbox import Inbox, is_conflict
+from ..receiving.verification import bind_token, check_signature, tenant_url, verify
+from ..running.plans import replay_plan
+from ..running.source import Source
+from ..store import events, kept_refusals, removal
+from .replay import replay_each
+
+
+class StillRefused(NamedTuple):
+    """A kept request that did not pass. It stays kept."""
+
+    source: str
+    received_at: datetime
+    reason: str
+
+
+@dataclass(frozen=True)
+class Recovery:
+    inbox: Inbox
+    sources: Mapping[str, Source]
+    selection: Selection
+    #: Whether to take events so old that their IDs may have been pruned.
+    admit_old: bool = False
+    dry_run: bool = False
+
+    def run(self) -> Iterator[Report | StillRefused]:
+        """Oldest first. A request is dropped only once all of its events are stored."""
+        database = self.inbox.database
+        for key, request in kept_refusals.oldest_first(database, self.selection.sources):
+            try:
+                arrivals = under_stored_ids(database, self._verified(request))
+                for arrival in arrivals:
+                    arrival.origin = Origin.REFUSED
+                    arrival.first_record()
+            except (InvalidSignature, NotAnEvent, Unavailable, CallbackFailed) as error:
+                reason = str(error)
+                if isinstance(error, CallbackFailed):
+                    reason += f" {type(error.__cause__).__name__}"
+                if self._may_be_wanted(request):
+                    yield StillRefused(request.source, request.received_at, reason)
+                continue
+            reports = [self._take(arrival) for arrival in arrivals]
+            is_left = any(it.verdict in (Verdict.LEFT_OUT, Verdict.TOO_OLD) for it in reports)
+            if not (is_left or self.dry_run):
+                with database.connect() as connection, connection.transaction():
+                    kept_refusals.drop(connection, [key])
+            yield from reports
+
+    def _may_be_wanted(self, request: KeptRequest) -> bool:
+        since, until, moment = self.selection.since, self.selection.until, request.received_at
+        return (since or moment) <= moment <= (until or moment)
+
+    def _verified(self, request: KeptRequest) -> list[Arrival]:
+        source, tenant = self.sources[request.source], request.tenant
+        try:
+            secrets = source.secrets(tenant)
+        except ConfigurationError as error:
+            raise InvalidSignature(str(error)) from None
+        if not secrets:
+            raise InvalidSignature("no secret is known for its URL")
+        url, mark, query = request.url.partition("?")
+        if source.url:  # a wrong URL may be the fault that has been repaired
+            url = tenant_url(source.url, tenant)
+        arrived = request.received_at.timestamp()
+        delivery = Delivery(
+            request.body, request.headers, url + mark + query, request.method, arrived
+        )
+        try:
+            if self.dry_run:  # answering a handshake may confirm a subscription
+                check_signature(source, delivery, secrets)
+            elif verify(source, delivery, secrets):
+                return []
+            elif token := source.provider.signed_token_and_digest(delivery):
+                keep = self.inbox.dispatcher.settings.keep_ids
+                bind_token(self.inbox.database, *token, keep=keep)
+        except (InvalidSignature, Unavailable) as error:
+            raise InvalidSignature(masked(str(error), secrets)) from None
+        return arrivals_in(source, delivery, tenant, secrets)
+
+    def _take(self, arrival: Arrival) -> Report:
+        database, new = self.inbox.database, arrival.first_record()
+        with database.connect() as connection:
+            known = events.load(connection, arrival.key)
+            differs = known is not None and is_conflict(connection, arrival, known)
+            horizon = removal.horizons_of(connection).get(new.source)
+        if not self.selection.matches(new):
+            return Report(new, Verdict.LEFT_OUT)
+        if horizon and horizon >= new.received_at and not (known or self.admit_old):
+            detail = "a later copy may have run and been pruned; use --force"
+            return Report(new, Verdict.TOO_OLD, detail)
+        if not self.dry_run:
+            differs = self.inbox.admit([arrival])[0].verdict is Verdict.CONFLICT
+        if differs:
+            detail = "another event has this ID and different content"
+            return Report(replace(new, state=State.CONFLICT), Verdict.CONFLICT, detail)
+        plan, spares = replay_plan("refused"), {new.key: new.content}
+        dispatcher = self.inbox.dispatcher
+        (report,) = replay_each(
+            dispatcher, self.sources, [known or new], plan, self.dry_run, spares
+        )
+        return report

@@ -1,0 +1,86 @@
+"""The refused requests that ``keep_refused`` keeps."""
+
+import json
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import accumulate
+
+import sqlalchemy as sa
+
+from ..model.records import now
+from ..model.refusals import KEPT_FOR, MAX_KEPT_BYTES, KeptRequest
+from .connection import Connection
+from .database import Database
+from .tables import kept_refusals as kept
+
+_KEYS_A_STATEMENT = 500
+
+
+def pack(request: KeptRequest) -> bytes:
+    """The stored form: zlib over a line of JSON and the raw body."""
+    head = json.dumps([request.tenant, request.method, request.url, request.headers])
+    return zlib.compress(head.encode() + b"\n" + request.body, 1)
+
+
+def unpack(source: str, received_at: datetime, packed: bytes) -> KeptRequest:
+    head, _, body = zlib.decompress(packed).partition(b"\n")
+    tenant, method, url, headers = json.loads(head)
+    return KeptRequest(source, received_at, tenant, method, url, headers, body)
+
+
+def add(connection: Connection, source: str, requests: Iterable[KeptRequest], most: int) -> None:
+    """After ``traffic.note``, in its transaction. The oldest make room."""
+    rows = [
+        {
+            "request_key": secrets.token_hex(32),
+            "source": source,
+            "received_at": request.received_at,
+            "size": request.size,
+            "content": pack(request),
+        }
+        for request in requests
+    ]
+    connection.write(sa.insert(kept), rows)
+    query = sa.select(kept.c.request_key, kept.c.size).where(kept.c.source == source)
+    found = connection.read(query.order_by(kept.c.received_at.desc()))
+    fit = sum(total <= MAX_KEPT_BYTES for total in accumulate(row.size for row in found[:most]))
+    drop(connection, [row.request_key for row in found[fit:]])
+    drop_expired(connection, source)
+
+
+def drop(connection: Connection, keys: list[str]) -> None:
+    for start in range(0, len(keys), _KEYS_A_STATEMENT):
+        some = keys[start : start + _KEYS_A_STATEMENT]
+        connection.write(sa.delete(kept).where(kept.c.request_key.in_(some)))
+
+
+def drop_expired(connection: Connection, source: str) -> int:
+    return connection.write(sa.delete(kept).where(kept.c.source == source, ~_is_live()))
+
+
+def any_older(connection: Connection, source: str, moment: datetime) -> bool:
+    query = sa.select(kept.c.size).where(kept.c.source == source, kept.c.received_at <= moment)
+    return bool(connection.read(query.limit(1)))
+
+
+def count(connection: Connection, source: str) -> int:
+    query = sa.select(sa.func.count()).where(kept.c.source == source, _is_live())
+    return int(connection.read(query)[0][0])
+
+
+def oldest_first(database: Database, sources: Iterable[str]) -> Iterator[tuple[str, KeptRequest]]:
+    """With their keys. One is in memory at a time, and no connection is held in between."""
+    listing = sa.select(kept.c.request_key).where(kept.c.source.in_(sources), _is_live())
+    with database.connect() as connection:
+        listed = connection.read(listing.order_by(kept.c.received_at))
+    for (key,) in listed:
+        with database.connect() as connection:
+            found = connection.read(sa.select(kept).where(kept.c.request_key == key))
+        for row in found:
+            yield key, unpack(row.source, row.received_at, row.content)
+
+
+def _is_live() -> sa.ColumnElement[bool]:
+    return kept.c.received_at > now() - KEPT_FOR
