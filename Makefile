@@ -79,6 +79,7 @@ chaos: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.drain $(DRAIN_ARGS)
+	$(BIN)/python -m benchmarks.flood $(FLOOD_ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

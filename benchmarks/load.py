@@ -46,8 +46,8 @@ def signed_request(body: bytes) -> bytes:
     return head.encode() + body
 
 
-def drive(port: int, requests: list[bytes]) -> Run:
-    """Send each request once. Any answer but 200 stops the benchmark.
+def drive(port: int, requests: list[bytes], status: int = 200) -> Run:
+    """Send each request once. Any answer but ``status`` stops the benchmark.
 
     Each gets a new connection, as from a proxy: kept-alive ones would stay on whichever worker
     accepted them, and the uneven split would drown the difference between receivers.
@@ -74,7 +74,7 @@ def drive(port: int, requests: list[bytes]) -> Run:
             head, blank, body = answer.partition(b"\r\n\r\n")
             if chunk and not (blank and len(body) >= int(_LENGTH.search(head)[1])):
                 continue
-            if not head.startswith(b"HTTP/1.1 200"):
+            if not head.startswith(b"HTTP/1.1 %d" % status):
                 raise RuntimeError(f"the server answered {bytes(answer[:500])!r}")
             latencies.append(time.perf_counter() - sent_at)
             selector.unregister(key.fileobj)

@@ -127,6 +127,13 @@ def test_guarantees(run, monkeypatch):
         assert names["Job"].query.one().status == "completed"
 
 
+def test_refusals(run):
+    app = run(with_examples("howto/refusals"))["app"]
+    app.test_client().post("/webhooks/ci", headers={"X-Hub-Signature-256": "sha256=00"})
+    shown = app.test_cli_runner().invoke(args=["webhooks", "status"]).stdout
+    assert "1 bad_signature; 1 refused request kept" in shown
+
+
 def test_monitoring(run):
     client = run(with_examples("howto/monitoring", "howto/dashboard", "reference/signals"))[
         "app"
