@@ -1,6 +1,7 @@
 """The toolkit's app, apart from its rivals so that they run without it loaded."""
 
 from webhooks import Webhooks
+from webhooks.backfill import StripeEvents
 from webhooks.dashboard import Dashboard
 from webhooks.providers import GoCardless, Stripe
 
@@ -10,7 +11,9 @@ from .host import SECRET, Credit, host
 def toolkit(url, defer=False):
     app, db = host(url)
     hooks = Webhooks(db)
-    payments = hooks.source("stripe", Stripe(), secret=SECRET, defer=defer)
+    list_url = app.config.get("STRIPE_LIST_URL")
+    backfill = StripeEvents("sk_benchmark", url=list_url) if list_url else None
+    payments = hooks.source("stripe", Stripe(), secret=SECRET, defer=defer, backfill=backfill)
 
     @payments.on("payment_intent.succeeded")
     def credit(event):

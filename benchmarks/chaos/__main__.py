@@ -1,4 +1,4 @@
-"""Deliver events through kills, cuts, crashes and failing handlers, and audit the effects."""
+"""Deliver and backfill events through kills, cuts and failing handlers, and audit the effects."""
 
 import argparse
 import tempfile
@@ -23,7 +23,7 @@ def holds(kind, options):
         run.perform()
         violations, misdeeds = list(run.violations()), run.misdeeds()
     print(f"{kind}, seed {options.seed}, {time.monotonic() - start:.0f} s")
-    print(f"  acknowledged: {len(run.acknowledged):,} of {options.events:,} events")
+    print(f"  events: {len(run.acknowledged):,} acknowledged, {len(run.vendor.dropped):,} dropped")
     print("  answers:", ", ".join(f"{n:,} x {status}" for status, n in run.answers.most_common()))
     print("  faults:", ", ".join(f"{n} {fault}" for fault, n in run.faults.most_common()))
     print("  in handlers:", "; ".join(f"{n} {misdeed}" for misdeed, n in misdeeds.most_common()))

@@ -7,6 +7,7 @@ import signal
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import sqlalchemy as sa
 from flask import Flask
@@ -15,6 +16,7 @@ from sqlalchemy.orm import DeclarativeBase, Session
 
 from tests.support.shop import SECRET
 from webhooks import Retry, Webhooks
+from webhooks.backfill import StripeEvents
 from webhooks.operations import worker
 from webhooks.providers import Stripe
 from webhooks.receiving import arrivals
@@ -81,7 +83,7 @@ BREAKAGES = {
 }
 
 
-def create(url, seed, journal, breakage=None):
+def create(url, seed, journal, list_url, breakage=None):
     """``journal`` is a file that gets a line for each misdeed, as a row would be rolled back."""
     if breakage:
         BREAKAGES[breakage]()
@@ -93,6 +95,7 @@ def create(url, seed, journal, breakage=None):
         WEBHOOKS_MAX_ATTEMPTS=1000,
         WEBHOOKS_RETRY_BASE=0.05,
         WEBHOOKS_RETRY_CAP=1,
+        WEBHOOKS_BACKFILL_EVERY=2,
     )
     if url.endswith("/pooled"):
         app.config["SQLALCHEMY_ENGINE_OPTIONS"] = {"connect_args": {"prepare_threshold": None}}
@@ -163,8 +166,20 @@ def create(url, seed, journal, breakage=None):
         db.session.merge(Subscription(id=event.data["id"], event=event.id))
         misbehave(event, "follow")
 
+    def accept(event):
+        """Kills a backfill that is storing what it has listed, once for each marked event."""
+        if event.payload.get("fatal_to_store"):
+            with suppress(FileExistsError):
+                Path(f"{journal}.{event.id}").touch(exist_ok=False)
+                note("kills while a backfill stores")
+                os.kill(os.getpid(), signal.SIGKILL)
+        return True
+
     for name in ("inline", "deferred"):
-        source = hooks.source(name, Stripe(), secret=SECRET, defer=name == "deferred")
+        # The key tells the stand-in whose events to list, and which process is asking.
+        backfill = StripeEvents(lambda name=name: f"{name}:{os.getpid()}", url=list_url)
+        options = {"defer": name == "deferred", "accept": accept, "backfill": backfill}
+        source = hooks.source(name, Stripe(), secret=SECRET, **options)
         source.on("*", timeout=TIMEOUT)(credit)
         source.on("*", timeout=TIMEOUT)(notify)
         source.on("*", timeout=TIMEOUT, latest=lambda event: event.data["id"])(follow)

@@ -10,7 +10,7 @@ from .app import HANDLERS, TOO_LATE, Effect, Subscription
 
 
 def effects(connection, acknowledged):
-    """``acknowledged`` holds when each event was first answered with 200."""
+    """``acknowledged`` holds when each event was first answered with 200, or infinity if never."""
     settled = defaultdict(list)
     for effect in connection.execute(sa.select(Effect)):
         settled[effect.event, effect.handler].append(effect.settled_at)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import os
 import random
 import signal
@@ -19,12 +20,18 @@ from tests.support.servers import eventually, gunicorn, process
 from tests.support.shop import stripe_event, stripe_headers
 from webhooks.model.backoff import backoff
 
+from ..stripe_list import stripe_list
 from . import audit
 from .app import Model
+from .vendor import Vendor
 
 SENDERS = 12
 COPIES = 3
 EVENTS_A_KEY = 5
+#: One event in this many is never delivered.
+DROP_EVERY = 9
+#: One delivered event in this many is listed too, so that a backfill races its deliveries.
+LIST_EVERY = 4
 TRIES = 200
 NO_ANSWER = (OSError, http.client.HTTPException)
 
@@ -34,8 +41,7 @@ class Run:
         self.database, self.events, self.seed = database, events, seed
         self._folder, self._journal = folder, folder / "journal"
         self._journal.touch()
-        arguments = (database.app_url, seed, str(self._journal), breakage)
-        self.app = f"benchmarks.chaos.app:create{arguments!r}"
+        self._breakage, self.vendor = breakage, Vendor(self._kill_listing_worker)
         self.engine = sa.create_engine(database.url, poolclass=sa.NullPool)
         self.answers, self.faults = Counter(), Counter()
         #: When each event was first answered with 200.
@@ -46,39 +52,65 @@ class Run:
 
     def perform(self):
         Model.metadata.create_all(self.engine)
+        listing = stripe_list(self.vendor.newest_first, self.vendor.before_answering)
+        list_url = self._stack.enter_context(listing)
+        arguments = (self.database.app_url, self.seed, str(self._journal), list_url, self._breakage)
+        self.app = f"benchmarks.chaos.app:create{arguments!r}"
         with self._stack, gunicorn(self.app, {}, 3, 4, stderr=subprocess.DEVNULL) as self._server:
             self._keep_workers_running()
+            self._open_sources()
             with ThreadPoolExecutor(SENDERS) as pool:
                 try:
                     list(pool.map(lambda step: step(), self._script()))
                 finally:
                     pool.shutdown(cancel_futures=True)
+            with suppress(AssertionError):  # the audit names the events that are still missing
+                eventually(lambda: self._keep_workers_running() or not self._missing(), 120)
+            self.vendor.forget()  # with deduplication broken, each backfill would add more events
             eventually(lambda: self._keep_workers_running() or not self._unfinished(), 600)
 
     def violations(self):
         with self.engine.connect() as connection:
-            yield from audit.effects(connection, self.acknowledged)
+            never = dict.fromkeys(self.vendor.dropped, math.inf)
+            yield from audit.effects(connection, self.acknowledged | never)
             yield from audit.final_values(connection, self._sent)
 
     def misdeeds(self):
         return Counter(self._journal.read_text().splitlines())
+
+    def _open_sources(self):
+        """Backfill leaves alone what is older than a source's first delivery."""
+        for source in ("inline", "deferred"):
+            event = stripe_event(f"evt_first_{source}")
+            event["data"]["object"]["id"] = f"sub_first_{source}"
+            self._deliver(source, event)
+        time.sleep(2)  # an event may be dated up to two seconds before it is sent
 
     def _script(self):
         """Half the copies follow the first at once, to race it. The rest come at any time.
 
         The events of one ``latest=`` key are sent together, and share two times between them.
         """
-        dice, timed = random.Random(self.seed), []
+        dice, timed, dropped = random.Random(self.seed), [], []
         for start in range(0, self.events, EVENTS_A_KEY):
             source, first = dice.choice(["inline", "inline", "deferred"]), dice.random()
             moments = [first, *(dice.choice([first, dice.random()]) for _ in range(COPIES - 1))]
             for number in range(start, min(start + EVENTS_A_KEY, self.events)):
-                event = stripe_event(f"evt_{number}")
-                event["created"] += dice.randrange(2)
+                event = stripe_event(f"evt_{number}", created=dice.randrange(2))
                 event["data"]["object"]["id"] = f"sub_{start}"
                 self._sent.append(event)
-                timed += [(moment, partial(self._deliver, source, event)) for moment in moments]
+                if number % DROP_EVERY == 0:
+                    dropped.append(event)
+                    timed.append((first, partial(self.vendor.happen, source, event, listed=True)))
+                else:
+                    send = partial(self._send, source, event, listed=number % LIST_EVERY == 0)
+                    timed += [(moment, send) for moment in moments]
         kills = max(self.events // 50, 10)
+        self.vendor.dropped.update(event["id"] for event in dropped)
+        fatal = dice.sample(dropped, min(len(dropped), 4 + kills // 10))
+        self.vendor.fatal_to_list.update(event["id"] for event in fatal[::2])
+        for event in fatal[1::2]:
+            event["fatal_to_store"] = True
         faults = {
             "web worker kills": [self._kill_web_worker] * (kills - kills // 5),
             "worker kills": [partial(self._kill_worker, n % 2) for n in range(kills // 5)],
@@ -88,6 +120,10 @@ class Run:
         for name, calls in faults.items():
             timed += [(dice.uniform(0.02, 0.9), partial(self._inflict, name, it)) for it in calls]
         return [step for _, step in sorted(timed, key=lambda each: each[0])]
+
+    def _send(self, source, event, listed):
+        self.vendor.happen(source, event, listed=listed)
+        self._deliver(source, event)
 
     def _deliver(self, source, event):
         event_id, body = event["id"], json.dumps(event).encode()
@@ -134,6 +170,13 @@ class Run:
         self._workers[index].kill()
         self._workers[index].wait()
 
+    def _kill_listing_worker(self, pid):
+        for worker in self._workers:
+            if worker and worker.pid == pid:
+                worker.kill()
+                with self._tally:
+                    self.faults["worker kills while a backfill lists"] += 1
+
     def _keep_workers_running(self):
         command = ["flask", "--app", self.app, "webhooks", "work", "--concurrency", 2]
         for index, worker in enumerate(self._workers):
@@ -151,6 +194,11 @@ class Run:
         last_words = log.read_text()[-2000:]
         if not (worker.returncode == 1 and "hung in handlers" in last_words):
             raise SystemExit(f"A worker gave up, with status {worker.returncode}:\n{last_words}")
+
+    def _missing(self):
+        with self.engine.connect() as connection:
+            stored = connection.scalars(sa.text("SELECT event_id FROM webhooks_events"))
+            return self.vendor.dropped - set(stored)
 
     def _unfinished(self):
         with self.engine.connect() as connection:
