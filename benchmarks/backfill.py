@@ -29,7 +29,7 @@ def backfill(kind, count):
             yield payloads.event(str(number), created) | {"id": f"evt_{number}"}
 
     with database(kind) as url, stripe_list(newest_first) as list_url:
-        command = ["backfill", "--source", "stripe", "--since", "2d", "--force"]
+        command = ["backfill", "--source", "stripe", "--since", "2d", "--force", "--yes"]
         figures = measure(url, *command, env={"FLASK_STRIPE_LIST_URL": list_url})
         with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
             tally = sa.select(sa.func.count(), sa.func.count(Credit.payment.distinct()))

@@ -119,7 +119,7 @@ class GitHub(Vendor):
 
     def delivery(self, minute):
         names = {"X-GitHub-Delivery": f"guid-{minute}", "X-GitHub-Event": "issues"}
-        headers = names | {"X-GitHub-Hook-ID": "7", "X-Hub-Signature-256": "sha256=00"}
+        headers = names | {"X-GitHub-Hook-ID": "7"}
         return super().delivery(minute).with_headers(headers)
 
     def item(self, minute):
