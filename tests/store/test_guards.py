@@ -278,3 +278,42 @@ def test_our_own_listeners_leave_a_duplicate_on_its_quick_path(lite):
     with lite.app.app_context():
         sa.event.listen(lite.db.engine, "after_execute", lambda *each: statements.append(each))
     assert (lite.deliver().status_code, statements) == (200, [])
+
+
+def test_a_second_session_on_our_connection_keeps_what_it_flushes_inside_once(shop):
+    def work():
+        with Session(bind=shop.db.session.connection()) as second:
+            second.add(Effect(what="flushed"))
+            second.flush()
+
+    shop.source().on("*", name="handler")(lambda event: shop.hooks.once("key", work))
+    assert (shop.deliver().status_code, shop.effects()) == (200, ["flushed"])
+
+
+def test_a_second_session_on_our_connection_does_not_hide_earlier_writes(shop):
+    called, sessions = [], sessionmaker(shop.outside)
+    shop.hooks = hooks = Webhooks(sessions)
+
+    @shop._app.post("/orders")
+    @hooks.idempotent(scope=None)
+    def forgets_to_commit():
+        hooks.session.execute(sa.text(INSERT))
+        hooks.after_commit(lambda: called.append("for a row that is dropped"))
+        with sessions(bind=hooks.session.connection()) as second:
+            second.scalars(sa.select(Effect)).all()
+        return "ok"
+
+    assert shop.client.post("/orders", headers={"Idempotency-Key": "key"}).status_code == 200
+    assert (shop.effects(), called) == ([], [])
+
+
+def test_a_failed_handler_leaves_no_writes_in_a_session_that_is_not_ours(lite, tmp_path):
+    lite.config["WEBHOOKS_DATABASE_URL"] = f"sqlite:///{tmp_path}/apart.db"
+    lite.hooks = Webhooks()
+    source = lite.ledger()
+    lite.broken = True
+    source.on("*", name="forgets")(lambda event: lite.write("never committed"))
+    source.on("*", name="commits")(lambda event: lite.db.session.commit())
+    lite.deliver()
+    outcomes = [handler["error"] is None for handler in lite.show()["handlers"]]
+    assert (outcomes, lite.effects()) == ([False, False, True], [])

@@ -48,8 +48,11 @@ def _session_began(session: Session, begun: SessionTransaction, connection: sa.C
     if begun.parent is not None:
         return
     _watch_engine(connection.engine)  # a Session may also use other binds
+    ours = current_transaction()
+    if ours and session is not ours.session and connection is ours.connection.core:
+        return  # it has joined the transaction, whose earlier writes still count
     activity.start(connection)
-    if ours := current_transaction():
+    if ours:
         if session is ours.session:
             ours.session_began(connection)
         else:

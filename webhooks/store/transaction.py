@@ -46,6 +46,8 @@ class Transaction:
         self._begun_for_callback: SessionTransaction | None = None
         #: The savepoint that is released when users' code calls ``commit()``.
         self._stand_in: sa.NestedTransaction | None = None
+        #: The savepoints that hold back the commits of the work of ``once()``.
+        self._holding_back: set[SessionTransaction] = set()
         self._bystander = None if _has_writes(bystander) else bystander
 
     def after_commit(self, function: Callable[[], object]) -> None:
@@ -61,7 +63,6 @@ class Transaction:
         """Write out all that the Session holds. Users' code has returned."""
         self._check_intact()
         if self._bystander and _has_writes(self._bystander):
-            self._bystander.get().rollback()
             raise self.guard.condemn(
                 "db.session was left with uncommitted writes, but it is not the session of the "
                 "database that holds the webhook tables. Pass that db to Webhooks() and leave "
@@ -99,12 +100,13 @@ class Transaction:
         def begin(nested: bool = True) -> SessionTransaction:
             return type(session).begin(session, nested=True)
 
-        current = begin()
+        self._holding_back.add(current := begin())
 
         def restart_after(ending: str) -> None:
             nonlocal current
             getattr(current, ending)()
-            current = begin()
+            self._holding_back.remove(current)
+            self._holding_back.add(current := begin())
 
         # Closing keeps the work's writes, as returning from it does.
         commit, rollback = partial(restart_after, "commit"), partial(restart_after, "rollback")
@@ -150,11 +152,13 @@ class Transaction:
                 ),
                 # A second Session on this connection must not see our savepoint. It would add one
                 # of its own, and lose its writes when it is closed.
-                _shadowed(core, in_nested_transaction=session.in_nested_transaction),
+                _shadowed(core, in_nested_transaction=self._is_in_users_savepoint),
             ):
                 yield
         except BaseException:
             _abandon(session, known)
+            if self._bystander and _has_writes(self._bystander):
+                self._bystander.get().rollback()  # or the next handler would inherit them
             raise
         finally:
             _current.reset(token)
@@ -162,6 +166,10 @@ class Transaction:
             session.join_transaction_mode = usual_mode
             if not self.sessions.get_usual:
                 session.close()
+
+    def _is_in_users_savepoint(self) -> bool:
+        innermost = self.session.get_nested_transaction()
+        return innermost is not None and innermost not in self._holding_back
 
     def _binder(self) -> Callable[..., sa.Engine | sa.Connection]:
         usual_bind, core = self.session.get_bind, self.connection.core
