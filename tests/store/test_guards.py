@@ -307,6 +307,29 @@ def test_a_second_session_on_our_connection_does_not_hide_earlier_writes(shop):
     assert (shop.effects(), called) == ([], [])
 
 
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_handler_may_commit_when_psycopg_prepares_every_statement(url, make_shop):
+    shop = make_shop(url, SQLALCHEMY_ENGINE_OPTIONS={"connect_args": {"prepare_threshold": 0}})
+
+    @shop.source().on("*")
+    def handler(event):
+        shop.write("row")
+        shop.db.session.commit()
+
+    assert (shop.deliver().status_code, shop.effects()) == (200, ["row"])
+
+
+def test_an_error_that_resembles_the_databases_is_a_plain_failure(shop):
+    class Unreadable(Exception):
+        orig = "the text that could not be read"
+
+    @shop.source().on("*")
+    def handler(event):
+        raise Unreadable
+
+    assert (shop.deliver().status_code, error_of(shop)) == (500, "Unreadable")
+
+
 def test_a_failed_handler_leaves_no_writes_in_a_session_that_is_not_ours(lite, tmp_path):
     lite.config["WEBHOOKS_DATABASE_URL"] = f"sqlite:///{tmp_path}/apart.db"
     lite.hooks = Webhooks()

@@ -116,12 +116,13 @@ class PostgreSQL(Dialect):
         connection.execute(self._ENTER, {"path": scope[0], "role": scope[1], "local": local})
 
     def check_deferred_constraints(self, connection: sa.Connection) -> None:
-        # The rollback makes the constraints deferred again.
-        connection.exec_driver_sql(
-            "SAVEPOINT webhooks_check; SET CONSTRAINTS ALL IMMEDIATE; "
-            "ROLLBACK TO SAVEPOINT webhooks_check",
-            execution_options={**OWN, "no_parameters": True},
-        )
+        with self.planning_afresh(connection):  # several commands cannot be prepared as one
+            # The rollback makes the constraints deferred again.
+            connection.exec_driver_sql(
+                "SAVEPOINT webhooks_check; SET CONSTRAINTS ALL IMMEDIATE; "
+                "ROLLBACK TO SAVEPOINT webhooks_check",
+                execution_options={**OWN, "no_parameters": True},
+            )
 
     def begin(
         self, connection: sa.Connection, *, durable: bool, for_users: bool
@@ -202,7 +203,7 @@ def _number(key: str) -> int:
 
 def _sqlstate(error: BaseException) -> str:
     """Where psycopg, psycopg2 and pg8000 each keep it."""
-    cause: Any = getattr(error, "orig", None) or error
+    cause: Any = error.orig if isinstance(error, sa.exc.DBAPIError) else error
     fields = cause.args[0] if cause.args and isinstance(cause.args[0], dict) else {}
     code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or fields.get("C")
     return code or ""
