@@ -86,6 +86,12 @@ def test_repeated_short_waits_are_stretched_to_at_most_a_minute(lite, clock, cap
     assert 0.75 * longest <= stretched[-1] <= max(stretched) <= longest
 
 
+def test_waits_that_follow_a_failure_start_short_again(lite, clock):
+    raising(lite, lambda attempt: ValueError() if attempt == 11 else Retry(after=0.5))
+    *_, stretched, _, first, second = waits(lite, clock, 13)
+    assert (stretched > 40, first, second < 3) == (True, 0.5, True)
+
+
 def test_with_no_backoff_an_event_still_waits_as_often_as_it_could_fail(lite):
     lite.config.update(WEBHOOKS_RETRY_BASE=0, WEBHOOKS_MAX_ATTEMPTS=3)
     attempts = raising(lite, lambda attempt: Retry())

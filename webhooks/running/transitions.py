@@ -102,16 +102,20 @@ def _next_wait(record: Record, result: Result, settings: Settings) -> timedelta 
         )
     usual = settings.wait_after(_tries(record))
     record.waits += 1
+    is_first = record.waiting_since is None
     record.waiting_since = record.waiting_since or now()
+    waited = now() - record.waiting_since
     if settings.longest_wait:
-        if now() - record.waiting_since >= settings.longest_wait:
+        if waited >= settings.longest_wait:
             return None
     elif record.attempts >= settings.max_attempts:  # with no backoff there is no time to go by
         return None
     asked = usual if result.retry_after is None else timedelta(seconds=result.retry_after)
-    if record.waits == 1:
+    if is_first:
         return asked
-    return max(asked, min(settings.wait_after(record.waits - 1), _LONGEST_STRETCH))
+    # `waits` also counts those before the last failure, so the time waited since then is a limit.
+    stretched = min(settings.wait_after(record.waits - 1), waited + settings.retry_base)
+    return max(asked, min(stretched, _LONGEST_STRETCH))
 
 
 def _tries(record: Record) -> int:
