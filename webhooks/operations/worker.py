@@ -75,6 +75,7 @@ class Worker:
         self._backfills: list[threading.Thread] = []
         self._rescues: set[Future[Result]] = set()
         self._error: BaseException | None = None
+        self._last_event_at = 0.0
         self._lock = threading.Lock()
 
     def run(self, concurrency: int) -> None:
@@ -125,16 +126,18 @@ class Worker:
             hand.is_done = True
 
     def _work_through_outages(self, hand: _Hand) -> None:
-        outages = 0
+        outages, last_outage_at = 0, 0.0
         while not (self.stopping.is_set() or hand.is_abandoned):
             expects_more = any(map(threading.Thread.is_alive, self._backfills))
             try:
                 with self.dispatcher.hold() as held:
                     while job := self._next_job(hand, held):
                         self._run(hand, held, job)
-                        outages = 0
+                        self._last_event_at = time.monotonic()
             except DATABASE_ERRORS as error:
-                outages += 1
+                # While any thread gets on, the database is up, and the pool may just be too small.
+                outages = 1 if self._last_event_at > last_outage_at else outages + 1
+                last_outage_at = time.monotonic()
                 if self.burst and outages > _OUTAGES_IN_A_BURST:
                     raise
                 log.warning("The database is unavailable; retrying: %s", describe(error))
