@@ -219,3 +219,14 @@ def test_where_the_connection_cannot_be_cut_a_late_handler_still_commits_nothing
 
     assert shop.deliver().status_code == 500
     assert (shop.effects(), shop.states()) == ([], {"evt_1": "failed"})
+
+
+def test_an_abandoned_thread_does_not_keep_the_callbacks_of_earlier_handlers(shop, hang):
+    source, mails = shop.source(defer=True), []
+    source.on("*", name="mail")(lambda event: shop.hooks.after_commit(lambda: mails.append("sent")))
+    source.on("*", name="hangs", timeout=TIMEOUT)(hang.wait_for_the_warehouse)
+    shop.deliver()
+    shop.cli("work", "--burst")
+    assert mails == ["sent"]
+    hang.release_and_join()
+    assert mails == ["sent"]

@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count
@@ -156,6 +156,7 @@ class Attempt:
         def on_timeout(stack: str) -> None:
             assert timeout and expiry and cut  # noqa: PT018
             error = TimedOut(timeout, stack)
+            callbacks: list[Callable[[], object]] = []
             try:
                 transaction.guard.condemn(f"The handler has timed out: {error}.")
                 log_event(
@@ -165,10 +166,12 @@ class Attempt:
                 if connection.is_cut:
                     self._rescued = self._rescued or Future()
                     self._job.on_abandon(thread, self._rescued)
+                    if self._job.plan.due_only:  # a worker will not wait for the thread to run them
+                        callbacks, connection.afterwards[:] = connection.afterwards[:], []
             finally:
                 expiry.set_result(error)
             if connection.is_cut:
-                self._rescue(name, error)
+                self._rescue(name, error, callbacks)
 
         watch = watchdog.Watch(timeout, on_slow, on_timeout)
         try:
@@ -181,18 +184,16 @@ class Attempt:
                     connection.core.invalidate()
                 raise error
 
-    def _rescue(self, name: str, error: TimedOut) -> None:
+    def _rescue(self, name: str, error: TimedOut, callbacks: list[Callable[[], object]]) -> None:
         """Record the timeout, and run the handlers that come after the one that hangs."""
         around, rescued = self._around, self._rescued
         assert rescued
         self._result.seconds[name] = error.seconds
         try:
-            with (
-                around.contexts.for_thread(),
-                around.database.connect() as connection,
-                self._failed_once_free(connection, name, error),
-            ):
-                is_over = self._run(connection, self._names[self._names.index(name) + 1 :])
+            with around.contexts.for_thread(), around.database.connect() as connection:
+                connection.afterwards.extend(callbacks)
+                with self._failed_once_free(connection, name, error):
+                    is_over = self._run(connection, self._names[self._names.index(name) + 1 :])
             if is_over:
                 rescued.set_result(self._result)
         except BaseException as trouble:
