@@ -40,7 +40,7 @@ from .reports import print_reports
 )
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before --force.")
 @click.option("--dry-run", is_flag=True, help="Say what would run, and change nothing.")
-@click.option("--file", type=USERS_FILE, help="An export, or with --source a provider's JSON.")
+@click.option("--file", type=USERS_FILE, help="An export, or with --source events or captures.")
 @encoding_option
 @click.option(
     "--refused", is_flag=True, help="Verify what keep_refused= kept, and run what passes."

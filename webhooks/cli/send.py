@@ -4,7 +4,8 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import click
 
@@ -13,9 +14,10 @@ from ..model.records import State
 from ..model.text import printable, shorten
 from ..operations import signer
 from ..operations.export_format import is_export
-from ..operations.importer import listed
+from ..operations.file_entries import Entry, Reader
 from ..operations.json_stream import Broken, documents
 from ..providers.kit.base import Delivery, MissingEventHeader
+from ..receiving.arrivals import without_credentials
 from ..receiving.verification import tenant_url
 from ..running.source import Source
 from ..runtime import Runtime
@@ -48,30 +50,36 @@ def send(
 ) -> None:
     """Sign the events in FILE afresh and post them, as the provider would.
 
-    It retries 409, 429, 5xx and timeouts. FILE holds the provider's JSON, or an export.
+    It retries 409, 429, 5xx and timeouts. FILE holds the provider's JSON, captured requests,
+    or an export.
     """
     source = source_named(runtime, name)
     if not re.match(r"https?://[^/?]", url):
         raise click.BadParameter("it must begin with http:// or https://", param_hint="--to")
     outcomes: set[bool] = set()
-    for document in documents(lines_of(file, encoding)):
-        if isinstance(document, Broken):
-            terminal.note(f"line {document.line}: {document.reason}")
+
+    def timed(entry: Entry) -> list[tuple[datetime | None, Entry]]:
+        request = entry.request or signer.composed(source.provider, entry.value)
+        events = signer.events_in(source.provider, request) or ()
+        times = [event.occurred_at.astimezone(UTC) for event in events if event.occurred_at]
+        return [(min(times, default=entry.captured_at), entry)]
+
+    reader = Reader(source, runtime.sources, given["tenant"])
+    for entry in reader.in_order(documents(lines_of(file, encoding)), timed):
+        if isinstance(entry, Broken):
+            terminal.note(f"line {entry.line}: {entry.reason}")
             outcomes.add(False)
             continue
-        for value in listed(document.value):
-            try:
-                target, sign = _prepare(source, value, url, **given)
-            except CannotSign as error:
-                raise click.UsageError(f"Cannot sign for {name!r}: {error}") from None
-            except NotAnEvent as error:
-                hint = (
-                    "; give it with --id or --type" if isinstance(error, MissingEventHeader) else ""
-                )
-                terminal.note(f"line {document.line}: {error}{hint}")
-                outcomes.add(False)
-            else:
-                outcomes.update(_send_at_once(target, sign, times))
+        try:
+            target, sign = _prepare(source, entry, url, **given)
+        except CannotSign as error:
+            raise click.UsageError(f"Cannot sign for {name!r}: {error}") from None
+        except NotAnEvent as error:
+            hint = "; give it with --id or --type" if isinstance(error, MissingEventHeader) else ""
+            terminal.note(f"line {entry.line}: {error}{hint}")
+            outcomes.add(False)
+        else:
+            outcomes.update(_send_at_once(target, sign, times))
     if not outcomes:
         raise click.ClickException("The file holds no events.")
     if False in outcomes:
@@ -80,15 +88,20 @@ def send(
 
 def _prepare(
     source: Source,
-    value: Any,
+    entry: Entry,
     url: str,
     event_id: str | None,
     event_type: str | None,
     tenant: str | None,
 ) -> tuple[str, Callable[[], Delivery]]:
     """Where to post, and a function that signs as of the moment it is called."""
-    provider = source.provider
-    if is_export(value):
+    provider, value = source.provider, entry.value
+    if entry.request:
+        kept = without_credentials(entry.request.headers, provider, source.secrets(tenant))
+        request = replace(entry.request, headers=kept)
+        delivery = signer.as_captured(provider, request, event_id, event_type)
+        value = request.json if event_id or event_type else None
+    elif is_export(value):
         if value.get("source") != source.name:
             raise NotAnEvent(f"it was exported from source {value.get('source')!r}")
         if value.get("state") == State.DISCARDED:

@@ -1,30 +1,38 @@
-"""Storing and running the events in a file: our exports, or a provider's own JSON."""
+"""Storing and running the events in a file: an export, a provider's JSON, or captures."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
-from typing import Any, NamedTuple
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, cast
 
 from ..errors import CallbackFailed, NotAnEvent
-from ..model.exact_json import plain
 from ..model.records import Origin, Record, Selection, State
 from ..model.verdicts import Report, Verdict
 from ..providers.kit.base import MissingEventHeader
 from ..receiving.arrivals import Arrival, arrivals_in
 from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox, is_conflict
-from ..running.failures import summary
 from ..running.plans import Plan
 from ..running.source import Source
 from ..store import removal, search
-from .export_format import is_export, read_export
+from .export_format import read_export
+from .file_entries import Entry, Reader, broken
+from .file_tenants import settle_tenant, url_tenant
 from .json_stream import Broken, Document
 from .replay import replay_each
 from .signer import composed
 
 _EVENTS_A_COMMIT = 200
 _CHARACTERS_A_COMMIT = 4_000_000
-_LIST_FIELDS = {"object", "data", "has_more", "url", "next_page_url", "previous_page_url"}
+
+
+class _Waiting(NamedTuple):
+    """A provider's event while it is being sorted."""
+
+    line: int
+    #: Without its source, which cannot be written to a file.
+    arrival: Arrival
+    time: datetime | None
 
 
 class _Candidate(NamedTuple):
@@ -64,60 +72,60 @@ class Importer:
     def _candidates(
         self, documents: Iterable[Document | Broken]
     ) -> Iterator[_Candidate | Report | Broken]:
-        for document in documents:
-            if isinstance(document, Broken):
-                yield document
+        reader = Reader(self.source, self.sources, self.selection.tenant)
+        now = datetime.now(UTC)
+        for each in reader.in_order(documents, self._providers_own):
+            if isinstance(each, Broken):
+                yield each
                 continue
-            for value in listed(document.value):
-                try:
-                    yield from self._chosen(value)
-                except NotAnEvent as error:
-                    yield Broken(document.line, str(error))
-                except CallbackFailed as error:
-                    yield Broken(document.line, f"{error} {summary(error.__cause__ or error)}")
+            try:
+                if isinstance(each, Entry):
+                    yield self._exported(each.value)
+                    continue
+                # The worker and `latest=` go by arrival, so that must follow the new order.
+                now = max(datetime.now(UTC), now + timedelta(microseconds=1))
+                arrival = replace(each.arrival, source=cast(Source, self.source), received_at=now)
+                # --since and --until go by when it occurred.
+                as_filed = replace(arrival.record(), received_at=each.time or now)
+                yield self._chosen(arrival, as_filed, each.time)
+            except (NotAnEvent, CallbackFailed) as error:
+                yield broken(each.line, error)
 
-    def _chosen(self, value: Any) -> Iterator[_Candidate | Report]:
-        found: list[tuple[Arrival, Record, datetime | None]]
-        if is_export(value):
-            arrival, state = read_export(value, self.sources)
-            found = [(arrival, replace(arrival.record(), state=state), arrival.received_at)]
-        else:
-            # It has no time of arrival, so --since and --until go by when it occurred.
-            found = [
-                (
-                    it,
-                    replace(it.record(), received_at=it.parsed.occurred_at or it.received_at),
-                    it.parsed.occurred_at,
-                )
-                for it in self._providers_own(value)
-            ]
-        for arrival, as_filed, since in found:
-            arrival.only_handler = self.plan.handler
-            if arrival.origin is not Origin.MARKED:
-                arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
-            if self.selection.matches(as_filed):
-                yield _Candidate(arrival, arrival.first_record(), since)
-            else:
-                yield Report(as_filed, Verdict.LEFT_OUT)
+    def _chosen(
+        self, arrival: Arrival, as_filed: Record, since: datetime | None
+    ) -> _Candidate | Report:
+        arrival.only_handler = self.plan.handler
+        if arrival.origin is not Origin.MARKED:
+            arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
+        if self.selection.matches(as_filed):
+            return _Candidate(arrival, arrival.first_record(), since)
+        return Report(as_filed, Verdict.LEFT_OUT)
 
-    def _providers_own(self, value: Any) -> list[Arrival]:
-        source, tenant = self.source, self.selection.tenant
-        if source is None:
-            raise NotAnEvent("it is not from an export; name the provider's source with --source")
-        if callable(source.secret) and not source.secrets(tenant):
-            raise NotAnEvent(f"source {source.name!r} needs a --tenant that it has a secret for")
-        delivery = composed(source.provider, value)
+    def _exported(self, line: dict[str, Any]) -> _Candidate | Report:
+        arrival, state = read_export(line, self.sources)
+        # An event that once came from a provider's JSON has no header but this one.
+        has_headers = bool(arrival.headers().keys() - {"Content-Type"})
+        settle_tenant(self.inbox.database, arrival, self.selection.tenant, has_headers=has_headers)
+        return self._chosen(arrival, replace(arrival.record(), state=state), arrival.received_at)
+
+    def _providers_own(self, entry: Entry) -> list[tuple[datetime | None, _Waiting]]:
+        source, given, database = self.source, self.selection.tenant, self.inbox.database
+        assert source
+        tenant = url_tenant(source, given)
+        delivery = entry.request or composed(source.provider, entry.value)
         try:
-            arrivals = arrivals_in(source, delivery, tenant if callable(source.secret) else None)
+            arrivals = arrivals_in(source, delivery, tenant, source.secrets(tenant))
         except MissingEventHeader as error:
-            raise NotAnEvent(f"{error}: only `send --id` can add it") from None
-        # A tenant that comes from a header is lost in a file, and the event would pass for new.
-        unowned = tuple(it.parsed.id for it in arrivals if source.tenant and it.tenant is None)
-        namesakes = Selection(sources=(source.name,), ids=unowned)
-        for record in search.find(self.inbox.database, namesakes) if unowned else ():
-            if record.tenant is not None:
-                raise NotAnEvent(f"it names no tenant, but its ID is stored for {record.tenant!r}")
-        return list(under_stored_ids(self.inbox.database, arrivals))
+            raise NotAnEvent(f"{error}: use a capture that has it, or `send --id`") from None
+        for arrival in arrivals:
+            settle_tenant(database, arrival, given, has_headers=entry.captured_at is not None)
+        found = []
+        for arrival in under_stored_ids(database, arrivals):
+            time = arrival.parsed.occurred_at or entry.captured_at
+            headers = arrival.headers().copy
+            portable = replace(arrival, source=cast(Source, None), headers=headers)
+            found.append((time, _Waiting(entry.line, portable, time)))
+        return found
 
     def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:
         if not candidates:
@@ -164,20 +172,3 @@ class Importer:
         selection = Selection(sources=tuple(self.sources), keys=keys)
         found = search.find(self.inbox.database, selection) if keys else ()
         return {record.key: record for record in found}
-
-
-def listed(value: Any) -> list[Any]:
-    """The events in a page of Stripe's list API, oldest first; any other value stands alone."""
-    is_page = isinstance(value, dict) and value.keys() <= _LIST_FIELDS
-    if not (is_page and isinstance(value.get("data"), list)):
-        return [value]
-    events: list[Any] = value["data"]
-    times: list[Any] = [
-        event.get("created") if isinstance(event, dict) else None for event in events
-    ]
-    comparable = {type(plain(time)) for time in times} in ({int}, {str})
-    if not comparable:
-        return events
-    # Where the times do not tell, a page that is Stripe's own has the newest first.
-    is_reversed = value.get("object") == "list" if times[0] == times[-1] else times[0] > times[-1]
-    return events[::-1] if is_reversed else events

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..model.exact_json import decoder
 
 _GAP = re.compile(r"[ \t\r\n,\ufeff]*")
+_VISIBLE = re.compile(r"[^\s\ufeff]")
 
 
 class Document(NamedTuple):
@@ -23,9 +24,13 @@ class Broken(NamedTuple):
 
 
 def documents(lines: Iterable[str]) -> Iterator[Document | Broken]:
-    """JSON Lines, indented objects and the elements of arrays. A broken one spoils no other."""
+    """JSON Lines, indented objects and the elements of arrays. A broken one spoils no other.
+
+    No part of a broken document is yielded as if it stood alone.
+    """
     source = _Lines(lines)
     arrays: list[int] = []
+    after_break = False
     while source.advance():
         while source.skip_gap():
             if source.text[source.column] == "[":
@@ -35,7 +40,19 @@ def documents(lines: Iterable[str]) -> Iterator[Document | Broken]:
                 arrays.pop()
                 source.column += 1
             else:
-                yield _next_document(source)
+                first, opening = source.number, source.text[source.column]
+                margin = _indent(source.text) if opening == "{" or arrays else 0
+                found = _next_document(source)
+                if isinstance(found, Document):
+                    found = _if_whole(found, source, bool(arrays), after_break)
+                after_break = isinstance(found, Broken)
+                if isinstance(found, Broken):
+                    while arrays and arrays[-1] == first and source.text.rstrip()[-1] != "{":
+                        arrays.pop()  # its end, if it has one, is in the rest of this line
+                    last = _skip_broken(source, margin, bool(arrays))
+                    if last > found.line:
+                        found = Broken(found.line, f"{found.reason}; skipped to line {last}")
+                yield found
     if arrays:
         yield Broken(arrays[0], "this array is never closed; is the file cut short?")
 
@@ -58,6 +75,15 @@ class _Lines:
         self.column = gap.end() if gap else self.column
         return self.column < len(self.text)
 
+    def next_character(self) -> str:
+        """The next one that is not white space, on this line or a later one."""
+        if found := _VISIBLE.search(self.text, self.column):
+            return found[0]
+        count = 1
+        while len(ahead := self.peek(count)) == count and not "".join(ahead).strip():
+            count *= 2
+        return "".join(ahead).lstrip()[:1]
+
     def peek(self, count: int) -> list[str]:
         while len(self._ahead) < count and (line := next(self._unread, "")):
             self._ahead.append(line)
@@ -79,7 +105,9 @@ def _next_document(source: _Lines) -> Document | Broken:
             problem, at = f"{error.msg} at column {error.colno}", first + error.lineno - 1
         except (ValueError, RecursionError) as error:
             problem, at = str(error), first
-        return _skip_broken(source, problem, at)
+        if at == first or not text.startswith("{", len(source.text)):
+            return Broken(at, f"it is not valid JSON: {problem}")
+        return Broken(first, "it is not valid JSON: it ends too soon")
     last_line_start = text.rfind("\n", start, end) + 1
     for _ in range(text.count("\n", start, end)):
         source.advance()
@@ -87,23 +115,46 @@ def _next_document(source: _Lines) -> Document | Broken:
     return Document(first, value)
 
 
-def _skip_broken(source: _Lines, problem: str, at: int) -> Broken:
-    first, opening = source.number, source.text[source.column :]
-    if at == first or opening.strip() == "{":
-        broken = Broken(at, f"it is not valid JSON: {problem}")
+def _if_whole(
+    document: Document, source: _Lines, in_array: bool, after_break: bool
+) -> Document | Broken:
+    """What follows a value shows whether it is a document, or a piece of something else."""
+    following = source.next_character()
+    ends_line = not _VISIBLE.search(source.text, source.column)
+    if not isinstance(document.value, dict):
+        if in_array and following == ",":
+            return document
+        return Broken(document.line, "it is not valid JSON for an event, which begins with '{'")
+    if following == "]":
+        is_whole = in_array
+    elif following == ",":
+        is_whole = in_array or not after_break
     else:
-        broken = Broken(first, "it is not valid JSON: it ends too soon")
+        is_whole = following != "}" and (ends_line or following in "{[")
+    if is_whole:
+        return document
+    return Broken(document.line, "it is a piece of other text, or of a broken document")
+
+
+def _skip_broken(source: _Lines, margin: int, in_array: bool) -> int:
+    """Moves on to where the next document can begin, and returns the last line that was lost.
+
+    That is a bracket no further right than ``margin``. Those further right are nested.
+    """
+    last = source.number
     source.column = len(source.text)
-    if opening.strip() == "{":
-        # An indented document runs to the brace that lines up with its first line.
-        margin = _indent(source.text)
-        while (ahead := source.peek(1)) and (not ahead[0].strip() or _indent(ahead[0]) > margin):
-            source.advance()
-        source.column = len(source.text)
-        if ahead and ahead[0].lstrip().startswith("}"):
-            source.advance()
+    while ahead := source.peek(1):
+        line = ahead[0].removeprefix("\ufeff")
+        text, indent = line.strip(), _indent(line)
+        closes_array = in_array and text.startswith("]") and indent < max(margin, 1)
+        if closes_array or (indent <= margin and text.startswith(("{", "["))):
+            break
+        source.advance()
+        source.column, last = len(source.text), source.number if text else last
+        if in_array and indent <= margin and re.match(r"\}\s*(,\s*\{|\])", text):
             source.column = source.text.index("}") + 1
-    return broken
+            break
+    return last
 
 
 def _indent(line: str) -> int:

@@ -24,7 +24,7 @@ def unsigned(
         header_id = event_id or payload_digest(payload.hex())[:32]
         return replace(compose({}, header_id, event_type), body=payload)
     delivery = compose(payload, event_id, event_type)
-    if event_id is None and _events_in(provider, delivery) is None:
+    if event_id is None and events_in(provider, delivery) is None:
         # The ID may belong in a header. Making it from the payload makes a repeat a duplicate.
         delivery = replace(
             compose(payload, payload_digest([event_type, payload])[:32], event_type),
@@ -47,6 +47,22 @@ def as_delivered(
     # The exported ID and type go only into headers, because the body already holds its own.
     own = {name: it for name, it in exported.get("headers", {}).items() if name.startswith("X-")}
     return replace(delivery, headers={**own, **named.headers})
+
+
+def as_captured(
+    provider: Provider, request: Delivery, event_id: str | None, event_type: str | None
+) -> Delivery:
+    """A captured request, with its own body unless an ID or a type has to be put in."""
+    if event_id is None and event_type is None and events_in(provider, request) is not None:
+        return request
+    changed = provider.delivery_composer().compose(request.json, event_id, event_type)
+    if events_in(provider, _over(request, changed)) is None:
+        changed = unsigned(provider, request.json, event_id, event_type)
+    return _over(request, changed)
+
+
+def _over(request: Delivery, changed: Delivery) -> Delivery:
+    return replace(request.with_headers(changed.headers), body=changed.body)
 
 
 def tenant_headers(provider: Provider, tenant: str | None) -> dict[str, str]:
@@ -82,7 +98,7 @@ def unused(
         return made.body, dict(made.headers)
 
     def is_in_an_event(name: str, value: str) -> bool:
-        events = _events_in(provider, delivery) or ()
+        events = events_in(provider, delivery) or ()
         return any(str(getattr(event, name)) == str(value) for event in events)
 
     return {
@@ -102,7 +118,7 @@ def no_place_for(provider: Provider, options: Iterable[str]) -> str:
     )
 
 
-def _events_in(provider: Provider, delivery: Delivery) -> list[ParsedEvent] | None:
+def events_in(provider: Provider, delivery: Delivery) -> list[ParsedEvent] | None:
     """``None`` if the delivery cannot be parsed."""
     try:
         return [each for each in provider.parse(delivery) if isinstance(each, ParsedEvent)]

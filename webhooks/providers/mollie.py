@@ -15,6 +15,7 @@ class Mollie(BodySigned, Envelope):
 
     _header = "X-Mollie-Signature"
     _prefix = "sha256="
+    _kind_path = "resource"
     _time_path = "createdAt"
     _data_paths = ("_embedded.entity",)
 

@@ -2,18 +2,28 @@
 
 from typing import Any
 
+from ..errors import NotAnEvent
 from .kit.envelope import Envelope
-from .kit.payloads import dig, without
+from .kit.payloads import dig, text_at, without
 from .kit.stamped_hmac import StampSigned
 
 
 class Stripe(StampSigned, Envelope):
     """Snapshot, thin and Connect events. ``secret`` is the endpoint's signing secret."""
 
+    _kind_path = "object"
     _time_path = "created"
     _data_paths = ("data.object",)
     _header = "Stripe-Signature"
     _time_label, _signature_label, _item_separator, _joiner = "t=", "v1=", ",", "."
+
+    def _refuse_lookalike(self, payload: Any) -> None:
+        super()._refuse_lookalike(payload)
+        # An event that someone wrote by hand may have only one of these signs.
+        event_id, event_type = text_at(payload, "id"), text_at(payload, "type")
+        signs = (event_id.startswith("evt_"), "." in event_type, dig(payload, "object"))
+        if event_id and event_type and not any(signs) and dig(payload, "data") is None:
+            raise NotAnEvent("it is not an event: it has an 'id' and a 'type', but no 'data'")
 
     def content(self, payload: Any) -> Any:
         return without(payload, "pending_webhooks")

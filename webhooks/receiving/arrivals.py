@@ -130,7 +130,7 @@ def arrivals_in(
             own_id = f"{each.parsed.id[: MAX_ID_LENGTH - 33]}~{uuid.uuid4().hex}"
             each.parsed = replace(each.parsed, id=own_id)
         if source.tenant and tenant is None and not each.defect:
-            each.tenant = _tenant_of(each, source.tenant)
+            each.tenant = tenant_of(each, source.tenant)
         if each.tenant != tenant or not source.deduplicate:
             each.key = event_key(source.name, each.tenant, each.parsed.id)
         arrivals.append(each)
@@ -199,7 +199,7 @@ def _check_length(what: str, text: str, limit: int) -> None:
         raise NotAnEvent(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
 
 
-def _tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
+def tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
     found = _ask("tenant", function, each, each.record())
     tenant = "" if found is None else str(found)
     _check_length("tenant", tenant, MAX_TYPE_OR_TENANT_LENGTH)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...errors import NotAnEvent
 from .base import Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
-from .payloads import as_object, dig, moment, overlay, required, resource
+from .payloads import as_object, dig, moment, overlay, required, resource, text_at
 
 
 class Envelope(Provider):
@@ -14,6 +15,8 @@ class Envelope(Provider):
     _type_path = "type"
     _time_path: str
     _data_paths: tuple[str, ...] = ("data",)
+    #: Where the vendor's objects say what kind they are, if they do.
+    _kind_path: str | None = None
 
     def parse(self, delivery: Delivery) -> Sequence[ParsedEvent | Defect]:
         return [self._event(delivery.json)]
@@ -28,6 +31,12 @@ class Envelope(Provider):
             payload,
             moment(dig(payload, self._time_path)),
         )
+
+    def _refuse_lookalike(self, payload: Any) -> None:
+        """For files, where a card or a price has an ID and a type just as an event does."""
+        kind = text_at(payload, self._kind_path) if self._kind_path else ""
+        if kind and kind.rpartition(".")[2] != "event":
+            raise NotAnEvent(f"it is not an event: its {self._kind_path!r} is {kind[:60]!r}")
 
     def delivery_composer(self) -> Composer[Any]:
         return EnvelopeComposer(self)

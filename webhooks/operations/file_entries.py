@@ -1,0 +1,154 @@
+"""What the documents in a file hold, unwrapped and in the order in which it should run."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import CallbackFailed, NotAnEvent
+from ..providers.github import GitHub
+from ..providers.kit.base import Delivery, Provider, json_delivery
+from ..providers.kit.envelope import Envelope
+from ..providers.kit.payloads import dig, moment
+from ..running.failures import summary
+from ..running.source import Source
+from ..store.timeline import Timeline
+from . import captures
+from .export_format import is_export
+from .json_stream import Broken, Document
+from .signer import composed, events_in
+
+T = TypeVar("T")
+
+_PAGE_FIELDS = {"object", "data", "has_more", "url", "next_page_url", "previous_page_url"}
+
+
+class Entry(NamedTuple):
+    """A line of an export, a provider's JSON, or a captured request."""
+
+    line: int
+    value: Any
+    request: Delivery | None = None
+    captured_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Reader:
+    #: The source whose provider wrote the file, if the file is not an export.
+    source: Source | None
+    source_names: Collection[str]
+    tenant: str | None
+
+    def in_order(
+        self,
+        documents: Iterable[Document | Broken],
+        timed: Callable[[Entry], Sequence[tuple[datetime | None, T]]],
+    ) -> Iterator[Entry | T | Broken]:
+        """An export's lines as they come; then, oldest first, what ``timed`` makes of the rest."""
+        # What has no time stays beside the event before it.
+        time, has_pages = datetime.fromtimestamp(0, UTC), False
+        with closing(Timeline[T]()) as timeline:
+            for document in documents:
+                if isinstance(document, Broken):
+                    yield document
+                    continue
+                if is_export(document.value):
+                    yield Entry(*document)
+                    continue
+                has_pages |= _is_stripes_page(document.value)
+                saved = captures.requests_in(document.value)
+                if saved is None:
+                    values = _listed(document.value)
+                else:
+                    values = _oriented(saved, list(map(captures.captured_at, saved)))
+                batch = []
+                for value in values:
+                    try:
+                        entry = self._entry(document.line, value, is_saved=saved is not None)
+                        found = timed(entry) if entry else []
+                    except (NotAnEvent, CallbackFailed) as error:
+                        yield broken(document.line, error)
+                        continue
+                    for own_time, item in _oriented(found, [it for it, _ in found]):
+                        time = own_time or time
+                        batch.append((time, item))
+                try:
+                    timeline.add_batch(batch)
+                except RecursionError:
+                    yield Broken(document.line, "it is nested too deep")
+            yield from timeline.oldest_first(listed_newest_first=has_pages)
+
+    def _entry(self, line: int, value: Any, is_saved: bool) -> Entry | None:
+        if self.source is None:
+            raise NotAnEvent("it is not from an export; name the provider's source with --source")
+        provider = self.source.provider
+        if is_saved or captures.is_capture(value):
+            if not (capture := captures.read_capture(value)):
+                return None
+            self._check_address(self.source, capture.path)
+            entry = Entry(line, None, capture.request, captures.captured_at(value))
+        elif _is_copied_from_smee(provider, value):
+            headers = {"X-GitHub-Event": value.get("event")}
+            entry = Entry(line, None, json_delivery(value["payload"], headers))
+        else:
+            entry = Entry(line, value)
+        if isinstance(provider, Envelope):
+            events = events_in(provider, entry.request) if entry.request else None
+            for payload in [event.payload for event in events] if events else [entry.value]:
+                provider._refuse_lookalike(payload)
+        return entry
+
+    def _check_address(self, source: Source, path: list[str]) -> None:
+        """A tunnel's capture holds the requests to every source, and to every tenant."""
+        if source.name not in path:
+            if other := next((step for step in path[-2:] if step in self.source_names), None):
+                raise NotAnEvent(f"the request was sent to source {other!r}")
+        elif callable(source.secret) and self.tenant:
+            tenant = "/".join(path[path.index(source.name) + 1 :])
+            if tenant and tenant != self.tenant:
+                raise NotAnEvent(f"the request was sent to tenant {tenant!r}")
+
+
+def broken(line: int, error: NotAnEvent | CallbackFailed) -> Broken:
+    cause = f" {summary(error.__cause__ or error)}" if isinstance(error, CallbackFailed) else ""
+    return Broken(line, f"{error}{cause}")
+
+
+def _is_copied_from_smee(provider: Provider, value: Any) -> bool:
+    """smee's copy button gives ``{"event": ..., "payload": ...}``, but so may a provider."""
+    payload = dig(value, "payload")
+    if not isinstance(payload, dict) or not value.keys() <= {"event", "payload"}:
+        return False
+    if not isinstance(value.get("event", ""), str):
+        return False
+    if isinstance(provider, GitHub) or dig(payload, "sender.login"):
+        return True
+    as_it_is, inner = (events_in(provider, composed(provider, it)) for it in (value, payload))
+    return bool(inner and not as_it_is)
+
+
+def _is_page(value: Any) -> bool:
+    return isinstance(dig(value, "data"), list) and value.keys() <= _PAGE_FIELDS
+
+
+def _is_stripes_page(value: Any) -> bool:
+    return _is_page(value) and value.get("object") == "list"
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    """The events in a page of Stripe's list API, oldest first; any other value stands alone."""
+    if not _is_page(value):
+        return [value]
+    times = [moment(dig(event, "created")) for event in value["data"]]
+    return _oriented(value["data"], times, newest_first=_is_stripes_page(value))
+
+
+def _oriented(
+    items: Sequence[T], times: Iterable[datetime | None], newest_first: bool = False
+) -> Sequence[T]:
+    """Reversed if the times fall. ``newest_first`` decides if they are all the same."""
+    known = [time for time in times if time]
+    if known and (newest_first if known[0] == known[-1] else known[0] > known[-1]):
+        return items[::-1]
+    return items
