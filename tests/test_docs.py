@@ -18,7 +18,9 @@ from flask import request, session
 from webhooks import providers
 from webhooks.testing import deliver
 
+from .support.listings import occurred
 from .support.servers import ROOT
+from .support.shop import days_ago
 
 # Defines what the examples take for granted, on top of the quickstart's app.
 PRELUDE = """
@@ -35,6 +37,7 @@ class Shipment(db.Model):
 
 secrets_by_customer = {"acme": "secret"}
 app.config["WEBHOOKS_CI_SECRET"] = "secret"
+app.config.update(WEBHOOKS_BILLING_SECRET="secret", WEBHOOKS_ORDERS_SECRET="secret")
 app.config.update(WEBHOOKS_SHOPIFY_SECRET="secret", WEBHOOKS_CONNECT_SECRET="secret")
 """
 REGISTER = 'app.register_blueprint(hooks, url_prefix="/webhooks")'
@@ -80,7 +83,8 @@ def test_the_readme(run):
 
 
 def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
-    app = run(QUICKSTART)["app"]
+    with_backfill = QUICKSTART.replace("Stripe())", "Stripe(), backfill=lambda since, until: [])")
+    app = run(with_backfill)["app"]
     address = serve(SimpleNamespace(app=app))
     commands = [
         line.removeprefix("$ flask ").replace("http://127.0.0.1:5000", address)
@@ -94,6 +98,24 @@ def test_the_quickstart_and_the_runbook(run, serve, monkeypatch):
         result = app.test_cli_runner().invoke(args=shlex.split(command))
         assert result.exit_code == 0, (command, result.output)
     assert app.test_client().get("/balance").json == {"cents": 2 * 4200}
+
+
+@responses.activate
+def test_backfill(run, monkeypatch):
+    monkeypatch.setenv("STRIPE_API_KEY", "sk_test_fake")
+    invoice = occurred("evt_2", type="invoice.paid", amount_paid=5)
+    invoice["data"]["object"]["id"] = "in_1"
+    responses.get("https://api.stripe.com/v1/events", json={"data": [invoice], "has_more": False})
+    order = {"id": "1", "type": "placed", "time": invoice["created"]}
+    orders = responses.get("https://api.example.com/events", json={"events": [order]})
+    app = run(with_examples("howto/backfill"))["app"]
+    with days_ago(5):
+        deliver(app.test_client(), "billing", occurred("evt_1"))
+    (commands,) = blocks("docs/howto/backfill.rst", "console")
+    for command in commands.strip().splitlines():
+        result = app.test_cli_runner().invoke(args=shlex.split(command.removeprefix("$ flask ")))
+        assert result.exit_code == 0, (command, result.output)
+    assert (app.test_client().get("/balance").json, orders.call_count) == ({"cents": 5}, 1)
 
 
 def test_handlers(run):

@@ -177,6 +177,13 @@ def test_a_queue_that_is_down_is_reported_and_loses_nothing(lite):
     assert lite.effects() == ["missed"]
 
 
+def test_a_terminal_gets_a_progress_bar(lite):
+    lite.ledger(backfill=Listing(occurred("b"), occurred("a")))
+    first_delivery(lite)
+    shown = backfill(lite, env={"FORCE_COLOR": "1", "TERM": "xterm"}).stderr
+    assert all(text in shown for text in ("Fetching stripe", "Backfilling stripe", "2/2"))
+
+
 def test_wrong_calls(lite):
     lite.ledger()
     lite.ledger("other", backfill=Listing())

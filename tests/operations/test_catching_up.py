@@ -75,6 +75,19 @@ def test_an_event_without_a_tenant_fails_check_until_a_person_has_seen_it(lite):
     assert (lite.effects(), lite.cli("check").exit_code) == (["first", "theirs"], 0)
 
 
+def test_a_gap_that_the_list_no_longer_reaches_fails_check_until_a_person_has_seen_it(lite):
+    lite.ledger(backfill=(listing := Listing(occurred("within reach"))))
+    listing.reach = timedelta(days=3)
+    first_delivery(lite, days=9)
+    burst(lite, minutes_later=-8 * 1440)
+    burst(lite)
+    assert lite.effects() == ["first", "within reach"]
+    said = lite.cli("check").stdout
+    assert "no longer lists" in said
+    lite.cli(*said.split("`")[1].split())
+    assert lite.cli("check").exit_code == 0
+
+
 @pytest.mark.parametrize("options", [["1h"], ["3d", "--type", "x"], ["3d", "--until", "1d"]])
 def test_a_command_that_leaves_a_gap_does_not_move_the_mark(lite, options):
     lite.ledger(backfill=Listing(occurred("missed", 5)))

@@ -94,9 +94,9 @@ def _oldest_unfinished(runtime: Runtime, source: str) -> Record | None:
 def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     """Exit with 1 if anything needs a person.
 
-    That is: a source that refuses its deliveries or has gone silent,
-    dead or overdue events, conflicts, overdue pruning, an outdated schema, a missing
-    CSRF exemption or too short a WEBHOOKS_KEEP_IDS.
+    That is: a source that refuses its deliveries or has gone silent, dead or overdue events,
+    conflicts, a failed backfill, overdue pruning, an outdated schema, a missing CSRF exemption or
+    too short a WEBHOOKS_KEEP_IDS.
     """
     sources = sources_named(runtime, source)
     problems = [*runtime.settings.problems(), *_csrf_problems(runtime)]

@@ -103,18 +103,17 @@ def _resumes_at(inbox: Inbox, seen: Progress, overlap: timedelta = timedelta()) 
 def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -> None:
     database, name = run.inbox.database, run.source.name
     extra = fields(name, "backfill")
+    problem, others, reviewed = None, 0, seen.reviewed_until
     if run.is_beyond_reach and seen.mark and seen.mark < run.since:
-        gap = absolute(seen.mark), absolute(run.since)
-        log.error("%s: the provider no longer lists events from %s to %s", name, *gap, extra=extra)
-    problem, unusable = None, 0
+        problem = f"the provider no longer lists all events since {absolute(seen.mark)}"
     try:
         if any(is_stopping() for _ in run.fetch()):
             return
         for each in run.take():
             if is_stopping():
                 return
-            if isinstance(each, Unusable) and each.at > (seen.reviewed_until or each.at - OVERLAP):
-                unusable += 1
+            if isinstance(each, Unusable) and not (reviewed and each.at <= reviewed):
+                others += problem is not None
                 problem = problem or each.reason
     except DATABASE_ERRORS:
         raise
@@ -123,7 +122,7 @@ def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -
         log.exception("%s: backfill failed: %s", name, problem, extra=extra)
     else:
         if problem:
-            problem += f" (and {unusable - 1:,} more)" if unusable > 1 else ""
+            problem += f" (and {others:,} more)" if others else ""
             log.error("%s: backfill failed: %s", name, problem, extra=extra)
     if run.recovered:
         found = counted(run.recovered, "event")
