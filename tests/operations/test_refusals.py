@@ -15,7 +15,7 @@ from webhooks.receiving import tally
 from webhooks.store import kept_refusals
 from webhooks.testing import reset
 
-from ..support.servers import eventually
+from ..support.servers import eventually, gunicorn
 from ..support.shop import SECRET, days_ago, stripe_event, stripe_headers
 
 WRONG = "whsec_d3Jvbmcgc2VjcmV0"
@@ -251,3 +251,15 @@ def test_the_counts_of_several_processes_add_up(shop, server):
     for _ in range(30):
         assert requests.post(f"{server}/webhooks/stripe", timeout=30).status_code == 401
     eventually(lambda: status(shop)["refusals"] == {"unsigned": 30})
+
+
+@pytest.mark.parametrize("worker", ["gthread", "gevent"])
+def test_a_preloaded_worker_writes_its_last_counts_as_it_stops(lite, served_env, worker):
+    lite.ledger()
+    lite.cli("status")
+    env = served_env(lite.url, GUNICORN_CMD_ARGS=f"--worker-class {worker}")
+    with gunicorn("tests.support.served:app", env, workers=1) as server:
+        requests.post(f"{server}/webhooks/stripe", timeout=30)
+        eventually(lambda: status(lite)["refusals"] == {"unsigned": 1})
+        requests.post(f"{server}/webhooks/stripe", timeout=30)
+    assert status(lite)["refusals"] == {"unsigned": 2}
