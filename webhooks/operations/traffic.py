@@ -34,7 +34,7 @@ class Traffic:
     refused_since: Counter[str]
     kept: int
     expect_every: timedelta | None
-    #: When counting began. It is never ``None`` if ``expect_every`` is set.
+    #: When counting began, if it has.
     watched_since: datetime | None
 
     @property
@@ -67,11 +67,13 @@ class Traffic:
 
 def of(tally: Tally, sources: Sequence[str]) -> list[Traffic]:
     """One for each source. It includes what this process has noted and not yet written."""
-    tally.flush()
+    may_write = not tally.database.app_holds_writes()  # a reader must not commit them
+    if may_write:
+        tally.flush()
     with tally.database.reading() as connection:
         found = [_read(connection, tally.sources[name]) for name in sources]
     unwatched = [it.source for it in found if it.expect_every and not it.watched_since]
-    if not unwatched:
+    if not (unwatched and may_write):
         return found
     with tally.database.connect() as connection:
         with connection.transaction():

@@ -50,12 +50,16 @@ class Database:
             self._warn_of_dropped_settings(session)
             session.commit()
 
+    def app_holds_writes(self) -> bool:
+        session = self.sessions.usual()
+        return session is not None and holds_writes(session)
+
     def recovers_from(self, error: BaseException) -> bool:
         """Whether a query of the app's met a stale connection, and may now be repeated."""
         session = self.sessions.usual()
         if not (isinstance(error, sa.exc.DBAPIError) and self.dialect.is_gone(error)):
             return False
-        if session and holds_writes(session):
+        if self.app_holds_writes():
             return False
         if session:
             session.rollback()
