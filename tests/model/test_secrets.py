@@ -104,7 +104,7 @@ def test_a_failing_handler_is_reported_with_its_own_variables(lite, reports):
 def test_no_providers_secret_is_in_the_repr_of_its_source(lite, provider):
     lite.source("own", provider, secret=KEY)
     (runtime,) = lite.app.extensions["flask-webhook-inbox"].values()
-    channel = runtime.channels["own"]
+    channel = runtime.sources["own"]
     assert KEY not in repr([channel, channel.secrets(None), vars(provider)])
 
 

@@ -96,7 +96,7 @@ class Reader:
         if isinstance(provider, Envelope):
             events = events_in(provider, entry.request) if entry.request else None
             for payload in [event.payload for event in events] if events else [entry.value]:
-                provider._refuse_lookalike(payload)
+                provider.refuse_lookalike_in_file(payload)
         return entry
 
     def _check_address(self, source: Source, path: list[str]) -> None:

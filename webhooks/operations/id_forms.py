@@ -49,7 +49,7 @@ def id_form(provider: Provider) -> IdForm | None:
     """``None`` if any text may be an ID. So it is for a subclass that parses in its own way."""
     kind = type(provider)
     if isinstance(provider, providers.HMAC) and kind.parse is providers.HMAC.parse:
-        return None if provider._id else _DIGEST
+        return None if provider.event_id_field else _DIGEST
     for vendor, form in _FORMS.items():
         if issubclass(kind, vendor) and kind.parse is vendor.parse:
             return form

@@ -17,8 +17,8 @@ class Stripe(StampSigned, Envelope):
     _header = "Stripe-Signature"
     _time_label, _signature_label, _item_separator, _joiner = "t=", "v1=", ",", "."
 
-    def _refuse_lookalike(self, payload: Any) -> None:
-        super()._refuse_lookalike(payload)
+    def refuse_lookalike_in_file(self, payload: Any) -> None:
+        super().refuse_lookalike_in_file(payload)
         # An event that someone wrote by hand may have only one of these signs.
         event_id, event_type = text_at(payload, "id"), text_at(payload, "type")
         signs = (event_id.startswith("evt_"), "." in event_type, dig(payload, "object"))

@@ -73,17 +73,17 @@ class HMAC(BodySigned):
         if digest not in hashlib.algorithms_available or not hashlib.new(digest).digest_size:
             raise ConfigurationError(f"digest must be a hash such as 'sha256', not {digest!r}.")
         self._header, self._digest, self._encoding, self._prefix = header, digest, encoding, prefix
-        self._id, self._type = id, type
+        self.event_id_field, self._type = id, type
         self._data_field, self._time_field = data, occurred_at
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
         payload = delivery.json
         if not isinstance(payload, dict | list):
             raise NotAnEvent("the body is not a JSON object or array")
-        if callable(self._id):
-            event_id = as_text(self._id(delivery))
+        if callable(self.event_id_field):
+            event_id = as_text(self.event_id_field(delivery))
         else:
-            event_id = required(payload, self._id) if self._id else payload_digest(payload)
+            event_id = required(payload, self.event_id_field) if self.event_id_field else payload_digest(payload)
         if callable(self._type):
             event_type = as_text(self._type(delivery))
         else:
@@ -103,7 +103,7 @@ class HMAC(BodySigned):
 
 class _HMACComposer(Composer[HMAC]):
     def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
-        given = ((self.provider._id, event_id), (self.provider._type, event_type))
+        given = ((self.provider.event_id_field, event_id), (self.provider._type, event_type))
         paths = {path: value for path, value in given if isinstance(path, str)}
         return json_delivery(overlay(payload, paths))
 

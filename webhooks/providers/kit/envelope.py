@@ -32,7 +32,7 @@ class Envelope(Provider):
             moment(dig(payload, self._time_path)),
         )
 
-    def _refuse_lookalike(self, payload: Any) -> None:
+    def refuse_lookalike_in_file(self, payload: Any) -> None:
         """For files, where a card or a price has an ID and a type just as an event does."""
         kind = text_at(payload, self._kind_path) if self._kind_path else ""
         if kind and kind.rpartition(".")[2] != "event":
