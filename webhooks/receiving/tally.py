@@ -75,10 +75,11 @@ class Tally:
         self._pid = os.getpid()
         _tallies.add(self)
 
-    def delivered(self, source: str) -> None:
+    def delivered(self, source: str, *, write_soon: bool) -> None:
         with self._noting:
             self._notes[source].delivered_at = now()
-        self._write_soon()
+        if write_soon:
+            self._write_soon()
 
     def refused(self, source: Source, cause: Cause, request: KeptRequest | None = None) -> None:
         if request and request.size > MAX_BYTES_EACH:

@@ -150,7 +150,8 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
     receipts = runtime.inbox.receive(arrivals)
-    runtime.tally.delivered(source.name)
+    # In the user's tests, a thread would outlive the test and its database.
+    runtime.tally.delivered(source.name, write_soon=not runtime.app.testing)
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
     ids = [arrival.parsed.id for arrival in arrivals]
