@@ -5,12 +5,21 @@ from typing import Any
 from ..errors import NotAnEvent
 from .kit.envelope import Envelope
 from .kit.payloads import dig, text_at, without
+from .kit.references import under
 from .kit.stamped_hmac import StampSigned
 
 
 class Stripe(StampSigned, Envelope):
     """Snapshot, thin and Connect events. ``secret`` is the endpoint's signing secret."""
 
+    referenced_id_paths = (
+        *under("data.object", "id customer payment_intent charge invoice subscription"),
+        *under("data.object", "latest_charge latest_invoice charges.data"),
+        # Where an invoice has them from API version 2025-03-31 on.
+        *under("data.object", "parent.subscription_details.subscription"),
+        *under("data.object", "payments.data.payment.payment_intent payments.data.payment.charge"),
+        "related_object",  # of a thin event
+    )
     _kind_path = "object"
     _time_path = "created"
     _data_paths = ("data.object",)

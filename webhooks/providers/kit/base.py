@@ -3,7 +3,7 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -14,6 +14,7 @@ from ...errors import CannotSign, MissingSignature, NotAnEvent
 from ...model import exact_json
 from ...model.credentials import bare_url
 from ...model.events import Headers
+from .references import ids_at
 
 MIB = 1024 * 1024
 MAX_BATCH = 10_000
@@ -134,6 +135,10 @@ class Provider(ABC):
     credential_header_names: tuple[str, ...] = ()
     #: Whether a handler for ``issues`` also gets ``issues.opened``.
     event_types_have_actions: bool = False
+    #: Dotted paths to the IDs of the things that an event is about, for ``--about``. A path runs
+    #: through every element of a list, ``*`` stands for every field, and an object at its end
+    #: gives its ``id``.
+    referenced_id_paths: tuple[str, ...] = ()
 
     @abstractmethod
     def verify(self, delivery: Delivery, secret: str) -> bool:
@@ -157,6 +162,13 @@ class Provider(ABC):
     def content(self, payload: Any) -> Any:
         """The part of a payload that no honest redelivery changes. Default: all of it."""
         return payload
+
+    def referenced_ids(self, payload: Any) -> Iterable[str]:
+        """The IDs that ``--about`` finds an event by. Default: those at ``referenced_id_paths``.
+
+        They outlive the payload, so give no e-mail address, phone number or credential.
+        """
+        return ids_at(payload, self.referenced_id_paths)
 
     def sign(self, delivery: Delivery, secret: str) -> Delivery:
         """``delivery`` with its signature. Only ``send`` and ``testing.deliver`` need this."""

@@ -83,7 +83,11 @@ class HMAC(BodySigned):
         if callable(self.event_id_field):
             event_id = as_text(self.event_id_field(delivery))
         else:
-            event_id = required(payload, self.event_id_field) if self.event_id_field else payload_digest(payload)
+            event_id = (
+                required(payload, self.event_id_field)
+                if self.event_id_field
+                else payload_digest(payload)
+            )
         if callable(self._type):
             event_type = as_text(self._type(delivery))
         else:
