@@ -13,6 +13,7 @@ from webhooks.model.records import Content, Outcome, Record, State, now
 from webhooks.running.failures import failure_of
 from webhooks.runtime import runtimes
 from webhooks.store import rows, tables
+from webhooks.store.encryption import NO_KEYS
 
 from . import payloads
 from .host import Model
@@ -41,7 +42,7 @@ def database(kind):
 
 def fill(url, count, state_of=lambda number: State.DONE, days=20):
     """Rows as deliveries leave them, spread over ``days``. They share one 3 KB payload."""
-    (packed,) = rows.pack(Content(json.dumps(payloads.event("stock")), {}))
+    (packed,) = rows.pack(NO_KEYS, "", Content(json.dumps(payloads.event("stock")), {}))
     engine = sa.create_engine(url, poolclass=sa.NullPool)
     step, end = timedelta(days=days) / count, now()
 
@@ -62,7 +63,7 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
             due_at=end if state is State.PENDING else None,
             handlers={"credit": outcome},
         )
-        return rows.to_row(record, packed)
+        return rows.to_row(NO_KEYS, record, packed)
 
     def failure(number):
         error = failure_of("credit", LookupError(f"no {'abc'[number % 3]} for order {number}"))

@@ -70,6 +70,21 @@ class Unavailable(WebhooksError):
     """Something we depend on is down, so the provider should come back later."""
 
 
+class Unreadable(Unavailable):
+    """A stored value needs an encryption key that this process lacks, or has been altered."""
+
+    def __init__(self, reason: str, what: str = "A stored value") -> None:
+        super().__init__(reason, what)
+        self.reason, self.what = reason, what
+
+    def __str__(self) -> str:
+        return f"{self.what} cannot be read: {self.reason}"
+
+    @property
+    def in_place_of_text(self) -> str:
+        return f"(unreadable: {self.reason})"
+
+
 class CallbackFailed(WebhooksError):
     """A source's ``secret``, ``tenant`` or ``accept`` function raised, which is the cause."""
 

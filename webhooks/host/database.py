@@ -13,6 +13,7 @@ from ..model.settings import Settings
 from ..store import clashes, listeners
 from ..store.database import Database
 from ..store.dialects import own_engine
+from ..store.encryption import Keyring
 from ..store.schema import schema_of
 from ..store.sessions import Sessions, sessions_of
 
@@ -29,7 +30,10 @@ def open_database(app: Flask, db: object, settings: Settings) -> Database:
         _refuse_clashing_models(extension, sessions)
     is_apps_own = apps_own and sessions.get_usual and apps_own.factory is sessions.factory
     bystander = None if is_apps_own else apps_own
-    return Database(sessions, auto_migrate=settings.auto_migrate, bystander=bystander)
+    keyring = Keyring(settings.encryption_keys)
+    return Database(
+        sessions, auto_migrate=settings.auto_migrate, bystander=bystander, keyring=keyring
+    )
 
 
 def _refuse_clashing_models(extension: Any, sessions: Sessions) -> None:

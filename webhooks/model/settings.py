@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from ..errors import ConfigurationError
 from .backoff import backoff, longest_backoff
+from .credentials import handles_secrets
+from .keyring import EncryptionKey, read_keys
 from .text import span
 
 _LONGEST = timedelta(days=365 * 200)
@@ -61,8 +63,10 @@ class Settings:
     max_body_bytes: int | None = None
     #: In seconds.
     handler_timeout: float | None = None
+    encryption_keys: tuple[EncryptionKey, ...] = ()
 
     @classmethod
+    @handles_secrets
     def read(cls, config: Mapping[str, Any]) -> Self:
         return cls(
             **{
@@ -113,5 +117,6 @@ _FIELDS: list[tuple[str, str, Any]] = [
         "backfill_every": duration,
         "max_body_bytes": _count,
         "handler_timeout": seconds_above_zero,
+        "encryption_keys": read_keys,
     }.items()
 ]

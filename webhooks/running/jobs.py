@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..errors import Unreadable
 from ..model.records import Content, Record
 from ..model.settings import Settings
 from ..store.rows import Fetched
@@ -60,7 +61,10 @@ class Job:
 
     def quick_opening(self, settings: Settings) -> Opening | None:
         """From the fetched row, unless an attempt is open or the row does not hold the payload."""
-        record = self.fetched.record() if self.fetched else None
+        try:
+            record = self.fetched.record() if self.fetched else None
+        except Unreadable:
+            return None  # this may be the transaction of the event before, which must not fail
         if record is None or record.started_at or not record.content:
             return None
         return self.opening(record, settings)

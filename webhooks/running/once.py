@@ -55,6 +55,8 @@ class Key:
             return self._result(connection, found) if found else None
 
     def keep(self, connection: Connection, result: bytes) -> None:
+        if self.kind in keys.ENCRYPTED_KINDS:
+            result = connection.keyring.encrypt(result, keys.result_place(self.digest))
         with connection.at_home():
             keys.replace(connection, self.digest, entry := self._entry(result))
             if self.canonical:
@@ -81,7 +83,7 @@ class Key:
             raise Conflict("This key was first used with another fingerprint.")
         if found.result is None:
             raise InProgress("This key's own work has asked for it again.")
-        return found.result
+        return connection.keyring.decrypt(found.result, keys.result_place(self.digest))
 
 
 def key_text(value: object, what: str) -> str:

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from ..model.records import now
 from .connection import Connection
 from .database import Database
+from .encryption import Place
 from .tables import backfills, events
 
 
@@ -73,7 +74,13 @@ def record_success(
 
 
 def record_problem(database: Database, source: str, problem: str, recovered: int) -> None:
+    # A problem may quote the provider's answer.
+    problem = database.keyring.encrypt_text(problem, problem_place(source))
     _update(database, source, ended_at=now(), recovered=recovered, problem=problem)
+
+
+def problem_place(source: str) -> Place:
+    return "backfill", source
 
 
 def _update(
@@ -86,7 +93,11 @@ def _update(
 
 def _stored(connection: Connection, source: str) -> Progress | None:
     found = connection.read(sa.select(backfills).where(backfills.c.source == source))
-    return Progress(**found[0]._asdict()) if found else None
+    if not found:
+        return None
+    stored = found[0].problem
+    problem = stored and connection.keyring.text_or_reason(stored, problem_place(source))
+    return Progress(**found[0]._asdict() | {"problem": problem})
 
 
 def _from_oldest_delivery(connection: Connection, source: str) -> Progress | None:

@@ -10,6 +10,7 @@ from ..errors import InProgress, Unavailable
 from ..model.logs import log
 from . import prepared
 from .dialects import OWN, Dialect, Scope, describe, driver
+from .encryption import Keyring
 from .prepared import Executed
 from .private import replace_options
 
@@ -21,9 +22,10 @@ _SECONDS_FOR_A_BUSY_KEY = 1
 
 
 class Connection:
-    def __init__(self, core: sa.Connection, dialect: Dialect) -> None:
+    def __init__(self, core: sa.Connection, dialect: Dialect, keyring: Keyring) -> None:
         self.core = core
         self.dialect = dialect
+        self.keyring = keyring
         self.in_transaction = False
         #: Whether this transaction fails if another writes near what it has read.
         self.reads_conflict = False
@@ -257,9 +259,15 @@ class AppsConnection(Connection):
     """
 
     def __init__(
-        self, core: sa.Connection, dialect: Dialect, home: Scope | None, *, inherits: bool
+        self,
+        core: sa.Connection,
+        dialect: Dialect,
+        keyring: Keyring,
+        home: Scope | None,
+        *,
+        inherits: bool,
     ) -> None:
-        super().__init__(core, dialect)
+        super().__init__(core, dialect, keyring)
         self.home, self.in_transaction, self._inherits = home, inherits, inherits
         self._has_answered = True  # another connection would not have the app's choices
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from ..errors import Unreadable
 from ..model.records import WAITING, KeyKind, State, now
+from . import rows
 from .columns import to_microseconds
 from .connection import Connection
 from .keys import IS_A_KEY
@@ -113,15 +115,24 @@ def failure_groups(connection: Connection, source: str, cap: int, most: int) -> 
     groups = connection.read(_group_query(cap, most), {"source": source})
     if not groups:
         return []
-    examples = sa.select(events.c.seq, failures.c.handler, failures.c.event_key, failures.c.error)
+    examples = sa.select(
+        events.c.seq, failures.c.handler, *failures.c["event_key", "error", "cause"]
+    )
     examples = examples.join_from(events, failures, failures.c.event_key == events.c.event_key)
     found = connection.read(examples.where(events.c.seq.in_([group.seq for group in groups])))
-    example = {(row.seq, row.handler): (row.event_key, row.error) for row in found}
-    return [
-        FailureGroup(Cause(source, handler, cause), count, last, *example[seq, handler])
-        for handler, cause, count, last, seq in groups
-        if (seq, handler) in example
-    ]
+    example = {(row.seq, row.handler): row for row in found}
+    merged: dict[Cause, FailureGroup] = {}
+    for handler, _, count, last, seq in sorted(groups, key=lambda group: group.seq):
+        if row := example.get((seq, handler)):
+            try:
+                error, text = rows.error_and_cause(connection.keyring, row)
+            except Unreadable as unreadable:
+                error, text = unreadable.in_place_of_text, row.cause
+            # SQL sees one cause as several while its failures are under different keys.
+            if same := merged.get(cause := Cause(source, handler, text)):
+                count, last = count + same.events, max(last, same.last_failed_at)
+            merged[cause] = FailureGroup(cause, count, last, row.event_key, error)
+    return sorted(merged.values(), key=lambda group: -group.events)
 
 
 @cache
@@ -159,7 +170,7 @@ def keys_failing_with(connection: Connection, cause: Cause, most: int) -> list[s
             events.c.source == cause.source,
             events.c.state.in_([state.value for state in _BROKEN]),
             failures.c.handler == cause.handler,
-            failures.c.cause == cause.cause,
+            failures.c.cause.in_(connection.keyring.labels(cause.cause)),
         )
     )
     return [

@@ -12,6 +12,7 @@ from . import listeners, schema
 from .activity import activity_of, holds_writes
 from .connection import AppsConnection, Connection
 from .dialects import Dialect, Scope, Standing, describe, dialect_of
+from .encryption import NO_KEYS, Keyring
 from .private import connections_of, take_from
 from .sessions import Sessions
 from .transaction import Transaction, current_transaction
@@ -24,11 +25,17 @@ _SECONDS_FOR_A_TABLE = (1, 1, 1, 2, 5, 10)
 
 class Database:
     def __init__(
-        self, sessions: Sessions, *, auto_migrate: bool, bystander: Sessions | None = None
+        self,
+        sessions: Sessions,
+        *,
+        auto_migrate: bool,
+        bystander: Sessions | None = None,
+        keyring: Keyring = NO_KEYS,
     ) -> None:
         """``bystander`` is the app's extension, if ``sessions`` are not its own."""
         self.sessions, self.engine = sessions, sessions.engine
         self.dialect: Dialect = dialect_of(self.engine)
+        self.keyring = keyring
         self._bystander = bystander
         self._auto_migrate = auto_migrate
         #: Where our tables were last found to be up to date.
@@ -95,7 +102,7 @@ class Database:
         else:
             self._check_schema(self.dialect.connect_beside_pool)
         home = self._home if activity_of(core).opaque else None
-        connection = AppsConnection(core, self.dialect, home, inherits=True)
+        connection = AppsConnection(core, self.dialect, self.keyring, home, inherits=True)
         with connection.at_home():
             yield connection
 
@@ -121,7 +128,7 @@ class Database:
                 core.commit()
             self._check_schema(self.dialect.connect_beside_pool)
             home = self._home if activity.opaque else None
-            connection = AppsConnection(core, self.dialect, home, inherits=inherits)
+            connection = AppsConnection(core, self.dialect, self.keyring, home, inherits=inherits)
             connection.afterwards = afterwards
             with self.dialect.using(core, keep_transaction=inherits):
                 try:
@@ -154,17 +161,17 @@ class Database:
 
     def revision(self) -> str | None:
         with self.dialect.connect() as core:
-            return _revision(Connection(core, self.dialect))
+            return _revision(Connection(core, self.dialect, self.keyring))
 
     def migrate(self) -> None:
         with self.dialect.connect() as core:
-            _migrate(Connection(core, self.dialect))
+            _migrate(Connection(core, self.dialect, self.keyring))
 
     @contextmanager
     def _pooled(self) -> Iterator[Connection]:
         self._check_schema(self.dialect.connect)
         with self._finishing() as afterwards, self.dialect.connect() as core:
-            connection = Connection(core, self.dialect)
+            connection = Connection(core, self.dialect, self.keyring)
             connection.afterwards = afterwards
             yield connection
 
@@ -215,7 +222,7 @@ class Database:
     def _check_schema(self, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
         if self._home is None:
             with connect() as core:
-                connection = Connection(core, self.dialect)
+                connection = Connection(core, self.dialect, self.keyring)
                 self._upgrade_if(_revision(connection), lambda: _migrate(connection))
                 self.dialect.study(core)
                 self._home = self.dialect.scope(core)

@@ -27,7 +27,7 @@ def page(
     query = sa.select(events).where(*_in(source, state), events.c.due_at <= moment)
     found = connection.read(after_position(query, after, time).limit(PAGE))
     rest = Position(getattr(found[-1], time.name), found[-1].seq) if len(found) == PAGE else None
-    return list(map(rows.Fetched, found)), rest
+    return [rows.Fetched(row, connection.keyring) for row in found], rest
 
 
 def open_since(connection: Connection, source: str, before: datetime, most: int) -> list[Record]:
@@ -41,7 +41,7 @@ def open_since(connection: Connection, source: str, before: datetime, most: int)
             .limit(most)
         )
     ]
-    return [rows.to_record(row) for row in found[:most]]
+    return [rows.to_record(row, keyring=connection.keyring) for row in found[:most]]
 
 
 def correct_for_clocks(connection: Connection, sources: Sequence[str]) -> int:

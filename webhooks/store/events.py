@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..errors import InProgress
+from ..errors import InProgress, Unreadable
 from ..model.records import Content, Failure, Glance, Record, State
 from . import rows
 from .connection import Connection
@@ -30,7 +30,7 @@ _LOAD_MANY = sa.select(events).where(_THESE)
 _CLAIM = sa.select(events.c.version).where(_UNCHANGED).with_for_update(skip_locked=True)
 _SAVE = sa.update(events).where(_UNCHANGED)
 _FAILURES = (
-    sa.select(*(failures.c[name] for name in Failure._fields))
+    sa.select(failures)
     .where(failures.c.event_key == sa.bindparam("key"))
     .order_by(failures.c.failed_at)
 )
@@ -64,14 +64,17 @@ def _glance(state: str, digest: str, origin: str | None) -> Glance:
 def load(connection: Connection, key: str) -> Record | None:
     found = connection.read(_LOAD, {"key": key})
     return (
-        rows.to_record(found[0], rows.unpack(rows.all_pieces(connection, found[0])))
+        rows.whole(connection.keyring, found[0], rows.all_pieces(connection, found[0]))
         if found
         else None
     )
 
 
 def fetch(connection: Connection, keys: Sequence[str]) -> dict[str, rows.Fetched]:
-    return {row.event_key: rows.Fetched(row) for row in connection.read(_LOAD_MANY, {"keys": keys})}
+    return {
+        row.event_key: rows.Fetched(row, connection.keyring)
+        for row in connection.read(_LOAD_MANY, {"keys": keys})
+    }
 
 
 def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Record]:
@@ -83,14 +86,14 @@ def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Recor
             packed = {key: rows.all_pieces(connection, row) for key, row in found.items()}
         # Inflated one by one, since each may be many megabytes.
         for key in filter(found.__contains__, keys):
-            yield rows.to_record(found[key], rows.unpack(packed[key]))
+            yield rows.whole(database.keyring, found[key], packed[key])
 
 
 def add(connection: Connection, record: Record, *, durable: bool = True) -> bool:
     """Store and commit one event, unless its key is taken."""
-    packed = rows.pack(record.content)
+    packed = rows.pack(connection.keyring, record.key, record.content)
     if len(packed) == 1:
-        row = rows.to_row(record, packed[0])
+        row = rows.to_row(connection.keyring, record, packed[0])
         return connection.add_and_commit(events, row, durable=durable)
     with connection.transaction(durable=durable):
         return _add(connection, record, packed)
@@ -108,15 +111,19 @@ def add_all(connection: Connection, records: Sequence[Record]) -> set[str]:
     except sa.exc.IntegrityError:
         # Someone has just stored some of them. Inserting one at a time tells which.
         with connection.transaction():
-            return {it.key for it in in_order if _add(connection, it, rows.pack(it.content))}
+            return {
+                it.key
+                for it in in_order
+                if _add(connection, it, rows.pack(connection.keyring, it.key, it.content))
+            }
 
 
 def _add_in_bulk(connection: Connection, records: Sequence[Record]) -> set[str]:
     waiting: list[dict[str, Any]] = []
     size = 0
     for record in records:
-        packed = rows.pack(record.content)
-        waiting.append(rows.to_row(record, packed[0] if packed else None))
+        packed = rows.pack(connection.keyring, record.key, record.content)
+        waiting.append(rows.to_row(connection.keyring, record, packed[0] if packed else None))
         size += sum(map(len, packed))
         if len(packed) > 1 or size > _BYTES_A_STATEMENT or record is records[-1]:
             connection.write(sa.insert(events), waiting)
@@ -126,7 +133,7 @@ def _add_in_bulk(connection: Connection, records: Sequence[Record]) -> set[str]:
 
 
 def _add(connection: Connection, record: Record, packed: list[bytes]) -> bool:
-    row = rows.to_row(record, packed[0] if packed else None)
+    row = rows.to_row(connection.keyring, record, packed[0] if packed else None)
     added = connection.add_new(events, row)
     if added:
         _add_later_pieces(connection, record.key, packed)
@@ -164,7 +171,7 @@ def _update_without_reading(
     connection: Connection, record: Record, expected: int, changes: dict[str, Any]
 ) -> bool:
     # This row is inserted only if the event has been pruned, and is then rolled back.
-    row = {**rows.to_row(record, None), "version": -1}
+    row = {**rows.to_row(connection.keyring, record, None), "version": -1}
     found = connection.dialect.update_without_reading(
         connection.core, events.c.event_key, row, changes, events.c.version == expected
     )
@@ -192,7 +199,8 @@ def save(connection: Connection, record: Record, spare: Content | None = None) -
     values = rows.progress(record)
     packed = []
     if spare and record.pruned:
-        record.content, record.pruned, packed = spare, False, rows.pack(spare)
+        record.content, record.pruned = spare, False
+        packed = rows.pack(connection.keyring, record.key, spare)
         values["content"] = packed[0]
     if connection.reads_conflict:
         saved = _update_without_reading(connection, record, expected, values)
@@ -205,12 +213,19 @@ def save(connection: Connection, record: Record, spare: Content | None = None) -
 
 
 def failures_of(connection: Connection, key: str) -> list[Failure]:
-    return [Failure(*row) for row in connection.read(_FAILURES, {"key": key})]
+    """A failure that cannot be read has the reason in place of its texts."""
+    found = []
+    for row in connection.read(_FAILURES, {"key": key}):
+        try:
+            found.append(rows.to_failure(connection.keyring, row))
+        except Unreadable as error:
+            found.append(Failure(row.handler, error.in_place_of_text, row.cause, "", row.failed_at))
+    return found
 
 
 def set_failure(connection: Connection, key: str, failure: Failure) -> None:
     # An UPDATE that finds no row would take a gap lock on MySQL, and two of those deadlock.
-    row = {"event_key": key, **failure._asdict()}
+    row = rows.failure_row(connection.keyring, key, failure)
     if not connection.add_new(failures, row):
         clear_failure(connection, key, failure.handler)
         connection.write(_ADD_FAILURE, row)

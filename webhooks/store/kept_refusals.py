@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,9 +14,14 @@ from ..model.records import now
 from ..model.refusals import KEPT_FOR, MAX_KEPT_BYTES, KeptRequest
 from .connection import Connection
 from .database import Database
+from .encryption import Keyring, Place, damaged
 from .tables import kept_refusals as kept
 
 _KEYS_A_STATEMENT = 500
+
+
+def place(key: str, source: str) -> Place:
+    return "refusal", key, source
 
 
 def pack(request: KeptRequest) -> bytes:
@@ -25,22 +31,32 @@ def pack(request: KeptRequest) -> bytes:
 
 
 def unpack(source: str, received_at: datetime, packed: bytes) -> KeptRequest:
-    head, _, body = zlib.decompress(packed).partition(b"\n")
+    try:
+        head, _, body = zlib.decompress(packed).partition(b"\n")
+    except zlib.error:
+        raise damaged() from None
     tenant, method, url, headers = json.loads(head)
     return KeptRequest(source, received_at, tenant, method, url, headers, body)
+
+
+def to_request(keyring: Keyring, row: Any) -> KeptRequest:
+    """Raises :class:`Unreadable`."""
+    packed = keyring.decrypt(row.content, place(row.request_key, row.source))
+    return unpack(row.source, row.received_at, packed)
 
 
 def add(connection: Connection, source: str, requests: Iterable[KeptRequest], most: int) -> None:
     """After ``traffic.note``, in its transaction. The oldest make room."""
     rows = [
         {
-            "request_key": secrets.token_hex(32),
+            "request_key": key,
             "source": source,
             "received_at": request.received_at,
             "size": request.size,
-            "content": pack(request),
+            "content": connection.keyring.encrypt(pack(request), place(key, source)),
         }
         for request in requests
+        for key in [secrets.token_hex(32)]
     ]
     connection.write(sa.insert(kept), rows)
     query = sa.select(kept.c.request_key, kept.c.size).where(kept.c.source == source)
@@ -79,7 +95,7 @@ def oldest_first(database: Database, sources: Iterable[str]) -> Iterator[tuple[s
         with database.connect() as connection:
             found = connection.read(sa.select(kept).where(kept.c.request_key == key))
         for row in found:
-            yield key, unpack(row.source, row.received_at, row.content)
+            yield key, to_request(database.keyring, row)
 
 
 def _is_live() -> sa.ColumnElement[bool]:

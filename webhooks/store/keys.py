@@ -10,10 +10,13 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from ..model.events import digest
 from ..model.records import KeyKind, now
 from .connection import Connection
+from .encryption import Place
 from .tables import keys
 
 #: False for the second rows that some keys have, which are left out of every count.
 IS_A_KEY = keys.c.kind.in_([kind.value for kind in KeyKind])
+#: The results of the other kinds are only times and ranks.
+ENCRYPTED_KINDS = (KeyKind.ONCE, KeyKind.REQUEST)
 
 _THIS = keys.c.digest == sa.bindparam("key")
 _READ = sa.select(keys.c.fingerprint, keys.c.result, keys.c.expires_at).where(_THIS)
@@ -27,6 +30,10 @@ class Entry(NamedTuple):
     fingerprint: str | None
     result: bytes | None
     expires_at: datetime
+
+
+def result_place(key: str) -> Place:
+    return "result", key
 
 
 def find(connection: Connection, key: str) -> Entry | None:

@@ -2,13 +2,17 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from ..errors import Unreadable
 from ..model.credentials import storable
-from ..model.records import Content, Origin, Outcome, Record, State
+from ..model.records import Content, Failure, Origin, Outcome, Record, State
 from .connection import Connection
+from .encryption import NO_KEYS, Keyring, Place, damaged, is_encrypted
 from .tables import events, pieces
 
 # Far below MySQL's packet limit, even after a driver has doubled it by escaping.
@@ -34,9 +38,12 @@ PROGRESS = (
 )
 
 _PIECES = (
-    sa.select(pieces.c.content)
+    sa.select(pieces.c.position, pieces.c.content)
     .where(pieces.c.event_key == sa.bindparam("key"))
     .order_by(pieces.c.position)
+)
+_HAS_CONTENT = sa.select(events.c.seq).where(
+    events.c.event_key == sa.bindparam("key"), events.c.content.is_not(None)
 )
 
 
@@ -44,6 +51,7 @@ class Fetched(NamedTuple):
     """A whole row. Its content stays compressed until it is needed, because it may be large."""
 
     row: Any
+    keyring: Keyring
 
     @property
     def key(self) -> str:
@@ -51,34 +59,74 @@ class Fetched(NamedTuple):
 
     def record(self) -> Record | None:
         """``None`` if its content goes on in other rows."""
-        packed = self.row.content
-        return None if len(packed or b"") == PIECE_BYTES else to_record(self.row, unpack(packed))
+        with naming(self.row):
+            packed = first_piece(self.keyring, self.row)
+        return None if len(packed or b"") == PIECE_BYTES else whole(self.keyring, self.row, packed)
 
 
-def pack(content: Content | None) -> list[bytes]:
-    """The stored form: zlib over the headers' JSON, a newline and the payload's JSON, in pieces."""
+def piece_place(key: str, position: int) -> Place:
+    return "content", key, position
+
+
+def defect_place(key: str) -> Place:
+    return "defect", key
+
+
+@contextmanager
+def naming(row: Any) -> Iterator[None]:
+    """Says which event it is that the block cannot read."""
+    try:
+        yield
+    except Unreadable as error:
+        raise Unreadable(error.reason, f"{row.source} event {row.event_id!r}") from None
+
+
+def pack(keyring: Keyring, key: str, content: Content | None) -> list[bytes]:
+    """The stored form: zlib over the headers' JSON, a newline and the payload's JSON, in pieces.
+
+    Each piece is encrypted by itself, so a reader never minds that ``rekey`` is halfway through.
+    """
     if content is None:
         return []
     packed = zlib.compress(f"{json.dumps(content.headers)}\n{content.payload}".encode(), 1)
-    return [packed[start : start + PIECE_BYTES] for start in range(0, len(packed), PIECE_BYTES)]
+    return [
+        keyring.encrypt(packed[start : start + PIECE_BYTES], piece_place(key, position))
+        for position, start in enumerate(range(0, len(packed), PIECE_BYTES))
+    ]
+
+
+def first_piece(keyring: Keyring, row: Any) -> bytes | None:
+    stored = row.content
+    return None if stored is None else keyring.decrypt(stored, piece_place(row.event_key, 0))
 
 
 def all_pieces(connection: Connection, row: Any) -> bytes | None:
-    packed: bytes | None = row.content
-    if packed is not None and len(packed) == PIECE_BYTES:
-        packed += b"".join(
-            piece.content for piece in connection.read(_PIECES, {"key": row.event_key})
+    """Decrypted and joined. ``None`` if pruned. Raises :class:`Unreadable`."""
+    keyring, key = connection.keyring, row.event_key
+    with naming(row):
+        packed = first_piece(keyring, row)
+        if packed is None or len(packed) != PIECE_BYTES:
+            return packed
+        later = connection.read(_PIECES, {"key": key})
+        if not later and not connection.read(_HAS_CONTENT, {"key": key}):
+            return None  # it was pruned between the two reads
+        return packed + b"".join(
+            keyring.decrypt(piece.content, piece_place(key, piece.position)) for piece in later
         )
-    return packed
+
+
+def whole(keyring: Keyring, row: Any, packed: bytes | None) -> Record:
+    with naming(row):
+        return to_record(row, unpack(packed), keyring)
 
 
 def unpack(packed: bytes | None) -> Content | None:
     if packed is None:
         return None
-    inflater = zlib.decompressobj()
-    headers, _, payload = inflater.decompress(packed).decode().partition("\n")
-    if not inflater.eof:  # it was pruned between the two reads
-        return None
+    try:
+        headers, _, payload = zlib.decompress(packed).decode().partition("\n")
+    except zlib.error:
+        raise damaged() from None
     # Release 0.1.0 stored some credentials, such as X-Api-Token.
     return Content(payload, storable(json.loads(headers)))
 
@@ -99,7 +147,7 @@ def progress(record: Record) -> dict[str, Any]:
     }
 
 
-def to_row(record: Record, first_piece: bytes | None) -> dict[str, Any]:
+def to_row(keyring: Keyring, record: Record, content: bytes | None) -> dict[str, Any]:
     return {
         "event_key": record.key,
         "source": record.source,
@@ -109,8 +157,8 @@ def to_row(record: Record, first_piece: bytes | None) -> dict[str, Any]:
         "digest": record.digest,
         "occurred_at": record.occurred_at,
         "received_at": record.received_at,
-        "defect": record.defect,
-        "content": first_piece,
+        "defect": record.defect and keyring.encrypt_text(record.defect, defect_place(record.key)),
+        "content": content,
         **progress(record),
     }
 
@@ -119,8 +167,9 @@ def origin_of(stored: str | None) -> Origin | None:
     return None if stored is None else Origin(stored)
 
 
-def to_record(row: Any, content: Content | None = None) -> Record:
+def to_record(row: Any, content: Content | None = None, keyring: Keyring = NO_KEYS) -> Record:
     column = row._asdict()
+    defect = column["defect"]
     return Record(
         key=column["event_key"],
         source=column["source"],
@@ -131,7 +180,7 @@ def to_record(row: Any, content: Content | None = None) -> Record:
         occurred_at=column["occurred_at"],
         received_at=column["received_at"],
         state=State(column["state"]),
-        defect=column["defect"],
+        defect=defect and keyring.text_or_reason(defect, defect_place(column["event_key"])),
         version=column["version"],
         attempts=column["attempts"],
         origin=origin_of(column["origin"]),
@@ -144,3 +193,31 @@ def to_record(row: Any, content: Content | None = None) -> Record:
         content=content,
         pruned=bool(column.get("pruned", content is None)),
     )
+
+
+def failure_row(keyring: Keyring, key: str, failure: Failure) -> dict[str, Any]:
+    """Encrypted, ``cause`` is a keyed hash for SQL to group by. Its text goes with the error's."""
+    row = {"event_key": key, **failure._asdict()}
+    if keyring.keys:
+        texts = json.dumps([failure.error, failure.cause])
+        row["error"] = keyring.encrypt_text(texts, ("error", key, failure.handler))
+        row["cause"] = keyring.labels(failure.cause)[0]
+        row["traceback"] = keyring.encrypt_text(
+            failure.traceback, ("traceback", key, failure.handler)
+        )
+    return row
+
+
+def error_and_cause(keyring: Keyring, row: Any) -> tuple[str, str]:
+    if not is_encrypted(row.error):
+        return row.error, row.cause
+    error, cause = json.loads(
+        keyring.decrypt_text(row.error, ("error", row.event_key, row.handler))
+    )
+    return error, cause
+
+
+def to_failure(keyring: Keyring, row: Any) -> Failure:
+    """Raises :class:`Unreadable`."""
+    traceback = keyring.decrypt_text(row.traceback, ("traceback", row.event_key, row.handler))
+    return Failure(row.handler, *error_and_cause(keyring, row), traceback, row.failed_at)

@@ -53,7 +53,7 @@ def find_after(
     ]
     for position, row in heapq.merge(*strands, key=lambda each: each[0], reverse=newest_first):
         # SQL only narrows: SQLite's LIKE ignores case, and MySQL's = ignores trailing spaces.
-        if selection.matches(record := rows.to_record(row)):
+        if selection.matches(record := rows.to_record(row, keyring=database.keyring)):
             yield position, record
 
 
