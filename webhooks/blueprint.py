@@ -24,7 +24,7 @@ from .operations.listing import Lister, check_backfill
 from .providers.kit.base import Provider
 from .receiving.keeping import check_keepable
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
-from .running.source import SecretOfTenant, Secrets, Source
+from .running.source import References, SecretOfTenant, Secrets, Source
 from .runtime import Runtime, route_of, runtimes
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
@@ -74,6 +74,7 @@ class Webhooks(Blueprint):
         backfill: Lister | None = None,
         expect_every: timedelta | float | None = None,
         keep_refused: int = 0,
+        references: References | None = None,
     ) -> Source:
         """Add a provider's URL, served at ``<prefix>/<name>``.
 
@@ -98,6 +99,8 @@ class Webhooks(Blueprint):
             no delivery for longer.
         :param keep_refused: How many of the newest signed-looking requests that got 401 to keep,
             for ``flask webhooks replay --refused``.
+        :param references: A function of the event that lists what it is about, such as an order
+            number, for ``--about``. They add to the provider's. It runs after the delivery.
         """
         if self._is_registered:
             raise ConfigurationError(
@@ -118,7 +121,8 @@ class Webhooks(Blueprint):
             raise ConfigurationError(
                 f"on_conflict must be 'reject' or 'acknowledge', not {on_conflict!r}."
             )
-        for option, function in {"tenant": tenant, "accept": accept}.items():
+        functions = {"tenant": tenant, "accept": accept, "references": references}
+        for option, function in functions.items():
             if function is not None and (not callable(function) or runs_later(function)):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
         if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
@@ -140,6 +144,7 @@ class Webhooks(Blueprint):
             backfill=backfill,
             expect_every=expect_every,
             keep_refused=keep_refused,
+            references=references,
         )
         check_backfill(source)
         self._sources_by_route[route_of(name)] = name

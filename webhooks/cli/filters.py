@@ -11,9 +11,11 @@ import click
 from ..model.events import is_key
 from ..model.records import Record, Selection, State
 from ..model.text import parse_moment, printable
+from ..operations import indexing
 from ..running.source import Source
 from ..runtime import Runtime
 from ..store import search
+from . import terminal
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,25 @@ def moment(context: click.Context, option: click.Parameter, text: str | None) ->
         raise click.BadParameter(str(error)) from None
 
 
+def _one_reference(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> str | None:
+    if len(given) > 1 or "" in given:
+        raise click.BadParameter("give one reference, such as pi_123.")
+    return given[0] if given else None
+
+
 source_option = click.option("--source", multiple=True, metavar="NAME", help="From this source.")
 tenant_option = click.option("--tenant", help="Of this tenant.")
 _OPTIONS = [
     click.argument("ids", nargs=-1, metavar="[ID]..."),
+    click.option(
+        "--about",
+        multiple=True,
+        callback=_one_reference,
+        metavar="REFERENCE",
+        help="About this payment, customer or other thing, such as pi_123.",
+    ),
     source_option,
     tenant_option,
     click.option("--type", multiple=True, help="Of this type; * is a wildcard."),
@@ -55,23 +72,37 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(function)
     def command(runtime: Runtime, **options: Any) -> None:
-        names = ("ids", "source", "tenant", "type", "state", "since", "until")
+        names = ("ids", "about", "source", "tenant", "type", "state", "since", "until")
         given = {name: options.pop(name) for name in names}
         selection = Selection(
             sources=sources_named(runtime, given["source"]),
             ids=given["ids"],
+            about=given["about"],
             tenant=given["tenant"],
             types=tuple(dict.fromkeys(given["type"])),
             states=tuple(map(State, dict.fromkeys(given["state"]))),
             since=given["since"],
             until=given["until"],
         )
+        # What comes from a file or a kept request is matched by its payload, not by the index.
+        if selection.about and not (options.get("file") or options.get("refused")):
+            _catch_up(runtime, selection.sources)
         anything = any(value not in (None, ()) for value in given.values())
         function(runtime, Filters(selection, given["source"], anything), **options)
 
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def _catch_up(runtime: Runtime, names: Sequence[str]) -> None:
+    batches = indexing.Indexer(runtime.database, map(runtime.sources.__getitem__, names)).batches()
+    if left := next(batches, 0):
+        batches = terminal.tracked(batches, "Indexing, in batches", lambda: left // indexing.BATCH)
+    for _ in batches:
+        pass
+    for problem in indexing.problems(runtime.database, names):
+        terminal.note(problem)
 
 
 def source_named(runtime: Runtime, name: str) -> Source:

@@ -131,6 +131,8 @@ class Selection:
     sources: tuple[str, ...]
     ids: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
+    #: A reference. Call ``indexing.catch_up`` before a search; :meth:`matches` cannot check it.
+    about: str | None = None
     tenant: str | None = None
     types: tuple[str, ...] = ()
     #: If this is empty, every state but ``conflict`` is selected.

@@ -97,7 +97,8 @@ class Importer:
         arrival.only_handler = self.plan.handler
         if arrival.origin is not Origin.MARKED:
             arrival.origin = Origin.FILE_IN_PART if self.plan.handler else Origin.FILE
-        if self.selection.matches(as_filed):
+        selection = self.selection
+        if selection.matches(as_filed) and arrival.source.is_about(as_filed, selection.about):
             return _Candidate(arrival, arrival.first_record(), since)
         return Report(as_filed, Verdict.LEFT_OUT)
 

@@ -98,7 +98,7 @@ class Recovery:
             known = events.load(connection, arrival.key)
             differs = known is not None and is_conflict(connection, arrival, known)
             horizon = removal.horizons_of(connection).get(new.source)
-        if not self.selection.matches(new):
+        if not (self.selection.matches(new) and arrival.source.is_about(new, self.selection.about)):
             return Report(new, Verdict.LEFT_OUT)
         if horizon and horizon >= new.received_at and not (known or self.admit_old):
             detail = "a later copy may have run and been pruned; use --force"

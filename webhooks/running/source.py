@@ -1,10 +1,11 @@
 """A source: one provider's URL, with its options and its handlers."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, cast
+from uuid import UUID
 
 from ..errors import CallbackFailed, ConfigurationError
 from ..model.credentials import Secret, handles_secrets
@@ -16,6 +17,7 @@ from ..providers.kit.base import Provider
 
 Secrets = str | Sequence[str]
 SecretOfTenant = Callable[[str], Secrets | None]
+References = Callable[[Event], Iterable[str | int | UUID | None] | None]
 F = TypeVar("F", bound=Callable[[Event], object])
 
 
@@ -38,6 +40,7 @@ class Source:
     backfill: Any = None
     expect_every: timedelta | None = None
     keep_refused: int = 0
+    references: References | None = None
 
     def __repr__(self) -> str:
         """Only the name: the provider, the URL and the functions may each hold a secret too."""
@@ -107,6 +110,24 @@ class Source:
             attempt=record.attempts,
         )
 
+    def references_of(self, record: Record) -> Iterator[str]:
+        """What the event is about: the provider's IDs, and then the user's. None once pruned."""
+        if record.content is None or record.defect:
+            return
+        culprit = "the provider's referenced_ids()"
+        try:
+            event = self.event(record)
+            yield from _as_references(self.provider.referenced_ids(event.payload))
+            if self.references:
+                culprit = "the source's references function"
+                yield from _as_references(self.references(event))
+        except Exception as error:
+            raise CallbackFailed(f"{culprit} raised") from error
+
+    def is_about(self, record: Record, reference: str | None) -> bool:
+        """For an event that is not stored. Every event is about ``None``."""
+        return reference is None or reference in self.references_of(record)
+
     def secrets(self, tenant: str | None) -> list[Secret[str]]:
         """What to verify with. Empty for an unknown tenant."""
         if not callable(self.secret):
@@ -120,6 +141,15 @@ class Source:
         except Exception as error:
             raise CallbackFailed("the source's secret function raised") from error
         return () if found is None else usable_secrets(self.provider, found)
+
+
+def _as_references(given: Iterable[object] | None) -> Iterator[str]:
+    """A lone string is one reference, not a list of letters. Empty values are left out."""
+    for each in [given] if isinstance(given, str | int | UUID) else given or ():
+        if isinstance(each, bool) or not isinstance(each, str | int | UUID | None):
+            raise TypeError(f"A reference is a string, an integer or a UUID, not {type(each)}.")
+        if each not in (None, ""):
+            yield str(each)
 
 
 def usable_secrets(provider: Provider, given: object) -> tuple[str, ...]:

@@ -13,7 +13,8 @@ from ..model.records import Record, Selection, State
 from . import rows
 from .columns import escape
 from .database import Database
-from .tables import events
+from .references import digest_of
+from .tables import events, references
 
 PAGE = 500
 _MOST_TYPE_STRANDS = 8
@@ -47,8 +48,14 @@ def find_after(
     database: Database, selection: Selection, after: Position | None, newest_first: bool, page: int
 ) -> Iterator[tuple[Position, Record]]:
     query = sa.select(*rows.SUMMARY).where(*_conditions(selection))
+    time = events.c.received_at
+    if selection.about is not None:
+        same = (references.c.seq == events.c.seq) & (references.c.event_key == events.c.event_key)
+        query = query.join_from(references, events, same)
+        query = query.where(references.c.digest == digest_of(selection.about))
+        time = references.c.received_at
     strands = [
-        _paged(database, query.where(*strand), after, newest_first, page)
+        _paged(database, query.where(*strand), time, after, newest_first, page)
         for strand in _strands(selection)
     ]
     for position, row in heapq.merge(*strands, key=lambda each: each[0], reverse=newest_first):
@@ -79,7 +86,7 @@ def after_position(
     time: sa.Column[datetime] = events.c.received_at,
     descending: bool = False,
 ) -> sa.Select[Any]:
-    seq = events.c.seq
+    seq = time.table.c.seq
     if descending:
         if after:
             query = query.where(time <= after.moment, (time < after.moment) | (seq < after.seq))
@@ -92,13 +99,14 @@ def after_position(
 def _paged(
     database: Database,
     query: sa.Select[Any],
+    time: sa.Column[datetime],
     after: Position | None,
     descending: bool,
     size: int,
 ) -> Iterator[tuple[Position, Any]]:
     while True:
         with database.reading() as connection:
-            page = connection.read(after_position(query, after, descending=descending).limit(size))
+            page = connection.read(after_position(query, after, time, descending).limit(size))
         for row in page:
             after = Position(row.received_at, row.seq)
             yield after, row
@@ -110,8 +118,8 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     """Parts of a selection that an index can each give in order, without sorting."""
     source, state = events.c.source, events.c.state
     states = [state == each.value for each in selection.states] or [state != State.CONFLICT.value]
-    if selection.ids or selection.keys:
-        # IDs and keys match few rows, so the unique index is best. Python applies the rest.
+    if selection.ids or selection.keys or selection.about is not None:
+        # These match few rows, so their own index is best. Python applies the rest.
         return [[] if selection.states else states]
     types = [[events.c.type == it] for it in dict.fromkeys(selection.types) if "*" not in it]
     if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:

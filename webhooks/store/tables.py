@@ -120,3 +120,30 @@ kept_refusals = sa.Table(
     sa.Column("size", sa.Integer),
     sa.Column("content", BLOB),
 )
+
+# One row for each thing that an event is about, in the order in which events are listed.
+references = sa.Table(
+    "webhooks_references",
+    metadata,
+    sa.Column("digest", Digest, primary_key=True),
+    sa.Column("received_at", Moment, primary_key=True),
+    sa.Column("seq", sa.BigInteger, primary_key=True),
+    sa.Column("event_key", Digest, primary_key=True),
+)
+
+# For each source, how far its events' references are stored; see `bookmarks.Bookmark`.
+bookmarks = sa.Table(
+    "webhooks_bookmarks",
+    metadata,
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("bookmark", Json),
+)
+
+# Events behind the bookmark whose references are still to be stored, and what went wrong, if any.
+unindexed = sa.Table(
+    "webhooks_unindexed",
+    metadata,
+    sa.Column("event_key", Digest, primary_key=True),
+    sa.Column("source", sa.String),
+    sa.Column("problem", AnyText),
+)
