@@ -37,6 +37,7 @@ class Warehouse(Provider):
     """A made-up provider that signs batches with Ed25519. ``secret`` is your account's ID."""
 
     accepted_http_methods = ("GET", "POST")
+    referenced_id_paths = ("parcel.order",)
     tolerance = 300
 
     def __init__(self, keys_url: str) -> None:

@@ -56,6 +56,8 @@ class ProviderSuite:
     given = {}
     #: The sample's first event: ID (None for a digest), type, `occurred_at`, and part of `data`.
     expected = None
+    #: All that the sample's first event refers to.
+    references = set()
     ok = 200
     #: What signed nonsense gets. 401 only where the signature is inside the body.
     nonsense = 400
@@ -176,6 +178,18 @@ class ProviderSuite:
             assert self.post(self.signed(with_value(self.sample, path, value))).status_code < 500
 
         check()
+
+    def test_the_sample_refers_to_its_ids_and_nothing_else(self, events):
+        self.post(self.signed())
+        assert set(self.provider.referenced_ids(events[0].payload)) == self.references
+
+    def test_references_are_text_whatever_the_payload_holds(self, events):
+        self.post(self.signed())
+        payload = events[0].payload
+        for path in places(payload):
+            for value in (None, "", True, 1.5, 7, [], [[None]], {}, {"id": {}}):
+                found = self.provider.referenced_ids(with_value(payload, path, value))
+                assert all(type(each) is str and each for each in found)
 
     def test_a_change_is_never_taken_for_a_duplicate(self, events):
         self.post(self.signed())

@@ -28,6 +28,7 @@ class TestAdyen(ProviderSuite):
     provider = Adyen()
     secrets = KEYS
     nonsense = 401
+    references = {"SAMPLE0000000001", "order:1001"}
     expected = (
         "SampleShop:AUTHORISATION:SAMPLE0000000001:true",
         "AUTHORISATION",

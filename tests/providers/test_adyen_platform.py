@@ -13,6 +13,7 @@ class TestAdyenPlatform(ProviderSuite):
     provider = AdyenPlatform()
     secrets = ("A1" * 32, "b2" * 32, "C3" * 32)
     signature_headers = ("HmacSignature",)
+    references = {"SAMPLETRANSFER01"}
     expected = (
         None,
         "balancePlatform.transfer.created",

@@ -34,6 +34,7 @@ def form(fields):
 class TestBraintree(ProviderSuite):
     name = "braintree"
     provider = Braintree()
+    references = {"sample_subscription_1", "sample_sale_1"}
     expected = (
         None,
         "subscription_charged_successfully",

@@ -10,6 +10,7 @@ class TestCoinbaseCommerce(ProviderSuite):
     name = "coinbase_commerce"
     provider = CoinbaseCommerce()
     signature_headers = ("X-CC-Webhook-Signature",)
+    references = {"SAMPLE42"}
     expected = (
         "event-sample-1",
         "charge:confirmed",

@@ -14,6 +14,7 @@ class TestDiscord(VendorSuite):
     secrets = tuple(Discord().delivery_composer().stand_in("")[1] for _ in range(3))
     unusable = ("a.bot.token", "ab" * 31)
     signature_headers = ("X-Signature-Ed25519", "X-Signature-Timestamp")
+    references = {"900000000000001001", "900000000000000007"}
     expected = (None, "ENTITLEMENT_CREATE", "2026-12-11T14:40:00+00:00", {"consumed": False})
     ok = 204
 

@@ -8,6 +8,7 @@ class TestGitHub(ProviderSuite):
     provider = GitHub()
     signature_headers = ("X-Hub-Signature-256",)
     given = {"id": "delivery-1", "type": "issues"}
+    references = {"9001", "example/shop#17"}
     expected = ("delivery-1", "issues.opened", None, {"action": "opened"})
 
     def events_of(self, case):

@@ -16,6 +16,7 @@ class GitLabSuite(ProviderSuite):
     name = "gitlab"
     provider = GitLab()
     given = {"id": "delivery-1"}
+    references = {"example/shop!7"}
     expected = ("delivery-1", "merge_request", None, {"iid": 7})
 
     def source_for(self, case):

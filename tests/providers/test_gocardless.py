@@ -10,6 +10,7 @@ class TestGoCardless(ProviderSuite):
     name = "gocardless"
     provider = GoCardless()
     signature_headers = ("Webhook-Signature",)
+    references = {"PMSAMPLE0001"}
     expected = (
         "EVSAMPLE0001",
         "payments.confirmed",

@@ -17,6 +17,7 @@ class TestHubSpot(SignsTheUrl, ProviderSuite):
     name = "hubspot"
     provider = HubSpot()
     signature_headers = (SIGNATURE, STAMP)
+    references = {"1001"}
     expected = (
         "5200:310:9001:1001:1797000000000",
         "deal.propertyChange",

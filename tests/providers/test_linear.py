@@ -11,6 +11,7 @@ class TestLinear(ProviderSuite):
     name = "linear"
     provider = Linear()
     signature_headers = ("Linear-Signature",)
+    references = {"issue-sample-1", "SHOP-42"}
     expected = (None, "Issue.create", "2026-12-11T14:40:00+00:00", {"identifier": "SHOP-42"})
 
     def changed_sample(self):

@@ -19,6 +19,7 @@ def edited(delivery, values):
 class TestMailgun(ProviderSuite):
     name = "mailgun"
     provider = Mailgun()
+    references = {"receipt-1001@example.com"}
     expected = (
         "sample-delivery-1:1797000000.25",
         "delivered",

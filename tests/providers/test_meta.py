@@ -26,6 +26,7 @@ class TestMeta(ProviderSuite):
     name = "meta"
     provider = Meta(verify_token=HANDSHAKE["hub.verify_token"])
     signature_headers = ("X-Hub-Signature-256",)
+    references = {"wamid.sample1"}
     expected = ("wamid.sample1", "message", "2026-12-11T14:40:00+00:00", {"from": "12025550143"})
 
     def changed_sample(self):

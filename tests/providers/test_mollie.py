@@ -10,6 +10,7 @@ class TestMollie(ProviderSuite):
     name = "mollie"
     provider = Mollie()
     signature_headers = ("X-Mollie-Signature",)
+    references = {"pl_sample1"}
     expected = (
         "event_sample1",
         "payment-link.paid",

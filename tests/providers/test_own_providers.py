@@ -48,7 +48,10 @@ def test_the_sample_imports_only_public_names():
 class TestWarehouse(ProviderSuite):
     provider = own_providers.Warehouse(KEYS_URL)
     signature_headers = ("X-Signature", "X-Sent-At")
-    sample = [{"id": "w1", "kind": "shipped", "at": 1797000000, "parcel": {"grams": 250}}]
+    sample = [
+        {"id": "w1", "kind": "shipped", "at": 1797000000, "parcel": {"grams": 250, "order": 7}}
+    ]
+    references = {"7"}
     expected = ("w1", "shipped", "2026-12-11T14:40:00+00:00", {"grams": 250})
     test_vectors = None
 

@@ -11,6 +11,7 @@ class TestPaddle(ProviderSuite):
     name = "paddle"
     provider = Paddle()
     signature_headers = ("Paddle-Signature",)
+    references = {"txn_sample_1", "ctm_sample_1"}
     expected = (
         "evt_sample_transaction_1",
         "transaction.completed",

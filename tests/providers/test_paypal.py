@@ -42,6 +42,7 @@ class TestPayPal(CertificateSuite):
         "PayPal-Transmission-Sig",
         "PayPal-Cert-Url",
     )
+    references = {"SAMPLECAPTURE0001", "order-1001"}
     expected = (
         "WH-SAMPLE-CAPTURE-1",
         "PAYMENT.CAPTURE.COMPLETED",

@@ -11,6 +11,7 @@ class TestRazorpay(ProviderSuite):
     name = "razorpay"
     provider = Razorpay()
     signature_headers = ("X-Razorpay-Signature",)
+    references = {"pay_sample1", "order_sample1"}
     expected = (None, "payment.captured", "2026-12-11T14:40:00+00:00", {"amount": 4200})
 
     def changed_sample(self):

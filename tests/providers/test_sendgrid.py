@@ -24,6 +24,7 @@ class TestSendGrid(VendorSuite):
         "X-Twilio-Email-Event-Webhook-Signature",
         "X-Twilio-Email-Event-Webhook-Timestamp",
     )
+    references = {"sample-receipt-1001"}
     expected = (
         "sample-delivered-1",
         "delivered",

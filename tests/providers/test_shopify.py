@@ -14,6 +14,7 @@ class TestShopify(ProviderSuite):
     provider = Shopify()
     signature_headers = ("X-Shopify-Hmac-Sha256",)
     given = {"id": "webhook-1", "type": "orders/paid"}
+    references = {"5500000001042"}
     expected = ("webhook-1", "orders/paid", None, {"total_price": "42.00"})
 
     def changed_sample(self):

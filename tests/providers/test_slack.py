@@ -14,6 +14,7 @@ class TestSlack(ProviderSuite):
     name = "slack"
     provider = Slack()
     signature_headers = ("X-Slack-Signature", "X-Slack-Request-Timestamp")
+    references = {"U0SUPPORT", "C0ORDERS", "1797000000.000200"}
     expected = ("Ev0SAMPLE1", "app_mention", "2026-12-11T14:40:00+00:00", {"channel": "C0ORDERS"})
 
     def changed_sample(self):

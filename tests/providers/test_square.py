@@ -11,6 +11,7 @@ class TestSquare(ProviderSuite):
     name = "square"
     provider = Square()
     signature_headers = ("x-square-hmacsha256-signature",)
+    references = {"sample_payment_1"}
     expected = (
         "5a3b1e00-0000-4000-8000-000000001001",
         "payment.created",

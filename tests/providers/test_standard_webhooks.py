@@ -14,6 +14,7 @@ class StandardSuite(ProviderSuite):
     name = "standard_webhooks"
     signature_headers = ("webhook-id", "webhook-timestamp", "webhook-signature")
     given = {"id": "msg_1"}
+    references = {"inv_sample_1"}
     expected = ("msg_1", "invoice.paid", "2026-12-11T14:40:00+00:00", {"amount": 4200})
 
     def source_for(self, case):

@@ -12,6 +12,7 @@ class TestStripe(ProviderSuite):
     name = "stripe"
     provider = Stripe()
     signature_headers = ("Stripe-Signature",)
+    references = {"pi_sample_1", "cus_sample_1"}
     expected = (
         "evt_sample_payment_1",
         "payment_intent.succeeded",

@@ -23,6 +23,7 @@ class TestTwilio(SignsTheUrl, ProviderSuite):
     name = "twilio"
     provider = Twilio()
     signature_headers = ("X-Twilio-Signature",)
+    references = {"SM_sample_1"}
     expected = ("SM_sample_1:received", "received", None, {"NumMedia": "0", "FromCity": ""})
     ok = 204
 

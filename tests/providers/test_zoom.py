@@ -18,6 +18,7 @@ class TestZoom(ProviderSuite):
     name = "zoom"
     provider = Zoom()
     signature_headers = ("x-zm-signature", "x-zm-request-timestamp")
+    references = {"81000001042", "sample-host"}
     expected = (None, "meeting.ended", "2026-12-11T14:40:00+00:00", {"duration": 30})
 
     def changed_sample(self):

@@ -56,6 +56,8 @@ class AdyenBase(Provider):
 class Adyen(AdyenBase):
     """Standard webhooks in JSON. ``secret`` is the webhook's HMAC key."""
 
+    referenced_id_paths = ("pspReference", "originalReference", "merchantReference")
+
     def verify(self, delivery: Delivery, secret: str) -> bool:
         key = self._key(secret)
         if is_crowded(delivery.body):

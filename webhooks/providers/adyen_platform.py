@@ -6,12 +6,18 @@ from .adyen import AdyenBase
 from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, moment, overlay, payload_digest, resource, text_at
+from .kit.references import under
 from .kit.signing import mac
 
 
 class AdyenPlatform(AdyenBase, BodySigned):
     """Platform and management webhooks. ``secret`` is the webhook's HMAC key."""
 
+    referenced_id_paths = (
+        *under("data", "id accountHolder accountHolderId balanceAccount balanceAccountId"),
+        *under("data", "transfer paymentInstrument transactionId categoryData.pspPaymentReference"),
+        *under("data", "balanceAccount.accountHolderId sweep"),
+    )
     _header = "HmacSignature"
     _encoding = "base64"
 

@@ -13,6 +13,7 @@ from xml.sax.saxutils import escape
 from ..errors import MissingSignature, NotAnEvent
 from .kit.base import Composer, Delivery, ParsedEvent, Provider
 from .kit.payloads import dig, moment, overlay, payload_digest, required, resource, text_at
+from .kit.references import under
 from .kit.signing import mac, matches
 
 _ROOT = "notification"
@@ -24,6 +25,13 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 class Braintree(Provider):
     """Notifications, with their XML as a dict. ``secret`` is the API private key."""
+
+    referenced_id_paths = (
+        *under(
+            "subject.*", "id order_id customer customer_id subscription_id refunded_transaction_id"
+        ),
+        *under("subject.*", "transaction transactions transaction_ids original_dispute_id"),
+    )
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         fields = dict(delivery.form)

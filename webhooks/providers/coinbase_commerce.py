@@ -6,11 +6,13 @@ from .kit.base import Composer, Delivery
 from .kit.body_hmac import BodySigned
 from .kit.envelope import Envelope, EnvelopeComposer
 from .kit.payloads import dig
+from .kit.references import under
 
 
 class CoinbaseCommerce(BodySigned, Envelope):
     """``secret`` is the webhook subscription's shared secret."""
 
+    referenced_id_paths = under("event.data", "id code checkout")
     _header = "X-CC-Webhook-Signature"
     _id_path = "event.id"
     _type_path = "event.type"

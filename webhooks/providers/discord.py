@@ -16,6 +16,7 @@ from .kit.payloads import (
     resource,
     text_at,
 )
+from .kit.references import under
 from .kit.signing import decode, decoded, ed25519_signed
 from .kit.vendor_signed import VendorSigned, with_private_key
 
@@ -27,6 +28,7 @@ _PING = "0"
 class Discord(VendorSigned[Ed25519PrivateKey]):
     """Webhook events, not interactions. ``secret`` is the application's public key, in hex."""
 
+    referenced_id_paths = under("event.data", "id user user_id guild guild_id subscription_id")
     on_conflict = "acknowledge"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:

@@ -1,15 +1,37 @@
 """https://docs.github.com/en/webhooks/using-webhooks/validating-webhook-deliveries"""
 
+from collections.abc import Iterator
 from typing import Any
 
 from .kit.base import MIB, Composer, Delivery, ParsedEvent, json_delivery, load_json
 from .kit.body_hmac import BodySigned
 from .kit.payloads import as_object, overlay, required_header, text_at
+from .kit.references import ids_at
 
 
 class GitHub(BodySigned):
     """JSON or form deliveries. ``secret`` is the webhook's secret."""
 
+    referenced_id_paths = (
+        "issue",
+        "pull_request",
+        "discussion",
+        "comment",
+        "release",
+        "deployment",
+        "check_run",
+        "check_suite",
+        "workflow_run",
+        "workflow_job.run_id",
+        "after",
+        "sha",
+        "pull_request.head.sha",
+        "deployment.sha",
+        "check_run.head_sha",
+        "check_suite.head_sha",
+        "workflow_run.head_sha",
+        "workflow_job.head_sha",
+    )
     max_body_bytes = 25 * MIB
     _header = "X-Hub-Signature-256"
     _prefix = "sha256="
@@ -21,6 +43,12 @@ class GitHub(BodySigned):
         event_id = required_header(delivery, "X-GitHub-Delivery")
         name, action = required_header(delivery, "X-GitHub-Event"), text_at(payload, "action")
         return [ParsedEvent(event_id, f"{name}.{action}" if action else name, payload)]
+
+    def referenced_ids(self, payload: Any) -> Iterator[str]:
+        yield from super().referenced_ids(payload)
+        if repository := text_at(payload, "repository.full_name"):
+            numbers = ids_at(payload, ("issue.number", "pull_request.number", "discussion.number"))
+            yield from (f"{repository}#{number}" for number in numbers)
 
     def delivery_composer(self) -> Composer[Any]:
         return _GitHubComposer(self)

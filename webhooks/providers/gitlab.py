@@ -1,6 +1,7 @@
 """https://docs.gitlab.com/user/project/integrations/webhooks/"""
 
 import hmac
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,17 @@ _REDACTED = "[REDACTED]"
 class GitLab(Timed, Provider):
     """``secret`` is the webhook's ``whsec_`` signing token, or else its classic secret token."""
 
+    referenced_id_paths = (
+        "object_attributes",
+        "merge_request",
+        "issue",
+        "build_id",
+        "pipeline_id",
+        "after",
+        "sha",
+        "object_attributes.sha",
+        "object_attributes.last_commit",
+    )
     on_conflict = "acknowledge"  # four errors in a row pause the webhook
     max_body_bytes = 25 * MIB
     credential_header_names = (_TOKEN,)
@@ -79,6 +91,14 @@ class GitLab(Timed, Provider):
                 map(self.has_equivalent_content, first, second)
             )
         return bool(first == second or (_REDACTED in (first, second) and "@" in first + second))
+
+    def referenced_ids(self, payload: Any) -> Iterator[str]:
+        yield from super().referenced_ids(payload)
+        project = text_at(payload, "project.path_with_namespace")
+        for kind, mark in (("merge_request", "!"), ("issue", "#")):
+            place = "object_attributes" if text_at(payload, "object_kind") == kind else kind
+            if project and (number := text_at(payload, f"{place}.iid")):
+                yield f"{project}{mark}{number}"
 
     def delivery_composer(self) -> Composer[Any]:
         return _GitLabComposer(self)

@@ -11,6 +11,7 @@ from .kit.payloads import as_object, dig, moment, overlay, required, resource, w
 class GoCardless(BodySigned):
     """Batches of events. ``secret`` is the webhook endpoint's secret."""
 
+    referenced_id_paths = ("links.*",)
     on_conflict = "acknowledge"
     _header = "Webhook-Signature"
 

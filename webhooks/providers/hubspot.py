@@ -28,6 +28,14 @@ _UNDONE_ESCAPE = re.compile("%(3A|2F|3F|40|21|24|27|28|29|2A|2C|3B)", re.IGNOREC
 class HubSpot(Timed, Provider):
     """An app's webhook subscriptions, signed with v3. ``secret`` is the app's client secret."""
 
+    referenced_id_paths = (
+        "objectId",
+        "fromObjectId",
+        "toObjectId",
+        "primaryObjectId",
+        "mergedObjectIds",
+        "newObjectId",
+    )
     on_conflict = "acknowledge"
     signature_covers_url = True
 

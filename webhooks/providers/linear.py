@@ -18,6 +18,7 @@ from .kit.payloads import (
     text_at,
     without,
 )
+from .kit.references import under
 from .kit.signing import Timed
 
 _SENT_AT = "webhookTimestamp"
@@ -26,6 +27,7 @@ _SENT_AT = "webhookTimestamp"
 class Linear(Timed, BodySigned):
     """``secret`` is the webhook's signing secret."""
 
+    referenced_id_paths = under("data", "id identifier issueId issue.identifier projectId")
     on_conflict = "acknowledge"  # lasting errors disable the webhook
     _header = "Linear-Signature"
     event_types_have_actions = True

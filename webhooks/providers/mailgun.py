@@ -19,6 +19,7 @@ _BLOCK = [f"signature.{it}" for it in ("timestamp", "token", "signature", "paren
 class Mailgun(Timed, Envelope):
     """JSON webhooks. ``secret`` is the HTTP webhook signing key, or the parent account's."""
 
+    referenced_id_paths = ("event-data.message.headers.message-id",)
     _id_path = "event-data.id"
     _type_path = "event-data.event"
     _time_path = "event-data.timestamp"

@@ -25,6 +25,7 @@ from .kit.payloads import (
     text_at,
     without,
 )
+from .kit.references import under
 from .meta_bodies import (
     CHANGE,
     ENTRY,
@@ -55,6 +56,12 @@ class Meta(CorrectedIds, BodySigned):
         refused.
     """
 
+    referenced_id_paths = (
+        *under("entry.changes.value", "messages messages.context statuses id"),
+        *under("entry.changes.value", "comment_id post_id media_id media leadgen_id"),
+        *under("entry.messaging", "sender message.mid delivery.mids"),
+        *under("entry.standby", "sender message.mid"),
+    )
     on_conflict = "acknowledge"
     accepted_http_methods = ("GET", "POST")
     _header = "X-Hub-Signature-256"

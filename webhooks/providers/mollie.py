@@ -7,12 +7,17 @@ from .kit.base import Delivery
 from .kit.body_hmac import BodySigned
 from .kit.envelope import Envelope
 from .kit.payloads import dig, without
+from .kit.references import under
 from .kit.signing import matches
 
 
 class Mollie(BodySigned, Envelope):
     """Next-gen webhooks. ``secret`` is the webhook's signing secret."""
 
+    referenced_id_paths = (
+        "entityId",
+        *under("_embedded.*", "id paymentId customerId orderId subscriptionId mandateId"),
+    )
     _header = "X-Mollie-Signature"
     _prefix = "sha256="
     _kind_path = "resource"

@@ -4,12 +4,14 @@ from typing import Any
 
 from .kit.envelope import Envelope
 from .kit.payloads import without
+from .kit.references import under
 from .kit.stamped_hmac import StampSigned
 
 
 class Paddle(StampSigned, Envelope):
     """Paddle Billing. ``secret`` is the notification destination's secret key."""
 
+    referenced_id_paths = under("data", "id customer_id subscription_id transaction_id invoice_id")
     _id_path = "event_id"
     _type_path = "event_type"
     _time_path = "occurred_at"

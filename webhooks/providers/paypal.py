@@ -3,12 +3,16 @@
 import hashlib
 import uuid
 import zlib
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from cryptography.hazmat.primitives.hashes import SHA256
 
 from .kit.base import Delivery
 from .kit.certificates import CertificateSigned
+from .kit.payloads import dig, text_at
+from .kit.references import under
 
 _ID = "PayPal-Transmission-Id"
 _TIME = "PayPal-Transmission-Time"
@@ -25,9 +29,31 @@ _HOSTS = (
 class PayPal(CertificateSigned):
     """REST webhooks, live or sandbox. ``secret`` is the webhook's ID."""
 
+    referenced_id_paths = (
+        *under(
+            "resource",
+            "id invoice_id invoice parent_payment sale_id billing_agreement_id dispute_id",
+        ),
+        *under(
+            "resource",
+            "supplementary_data.related_ids.* disputed_transactions.seller_transaction_id",
+        ),
+        *under("resource", "purchase_units.invoice_id purchase_units.payments.*"),
+        *under("resource", "payer.payer_id subscriber.payer_id payout_item_id payout_batch_id"),
+        "resource.batch_header.payout_batch_id",
+    )
     _type_path = "event_type"
     _time_path = "create_time"
     _data_paths = ("resource",)
+
+    def referenced_ids(self, payload: Any) -> Iterator[str]:
+        yield from super().referenced_ids(payload)
+        # A refund names its capture nowhere else.
+        links = dig(payload, "resource.links")
+        for link in links if isinstance(links, list) else ():
+            parent = text_at(link, "href").rpartition("/")[2]
+            if parent and text_at(link, "rel") == "up":
+                yield parent
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
         signature, url = delivery.header(_SIGNATURE), delivery.header(_CERTIFICATE)

@@ -14,11 +14,15 @@ from .kit.payloads import (
     required,
     text_at,
 )
+from .kit.references import under
 
 
 class Razorpay(BodySigned):
     """``secret`` is the webhook's secret, not the API key's."""
 
+    referenced_id_paths = under(
+        "payload.*.entity", "id order_id payment_id customer_id invoice_id subscription_id"
+    )
     on_conflict = "acknowledge"  # a day of errors disables the webhook
     _header = "X-Razorpay-Signature"
 

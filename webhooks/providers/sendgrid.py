@@ -1,5 +1,6 @@
 """https://github.com/sendgrid/docs, under content/docs/for-developers/tracking-events/"""
 
+from collections.abc import Iterator
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature as Mismatch
@@ -21,6 +22,7 @@ _TIME = "X-Twilio-Email-Event-Webhook-Timestamp"
 class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
     """The signed Event Webhook. ``secret`` is its verification key, in base64."""
 
+    referenced_id_paths = ("sg_message_id",)
     on_conflict = "acknowledge"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
@@ -44,6 +46,12 @@ class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
 
     def check_secret_format(self, secret: str) -> None:
         _key(secret)
+
+    def referenced_ids(self, payload: Any) -> Iterator[str]:
+        yield from super().referenced_ids(payload)
+        # Sending returns only this part, as X-Message-Id.
+        if sent_as := text_at(payload, "sg_message_id").partition(".")[0]:
+            yield sent_as
 
     def delivery_composer(self) -> Composer[Any]:
         return _SendGridComposer(self)

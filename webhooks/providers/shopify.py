@@ -13,6 +13,15 @@ _TOPIC = "X-Shopify-Topic"
 class Shopify(BodySigned):
     """JSON deliveries. ``secret`` is the app's client secret."""
 
+    referenced_id_paths = (
+        "id",
+        "order_id",
+        "customer",
+        "customer_id",
+        "checkout_id",
+        "orders_requested",
+        "orders_to_redact",
+    )
     on_conflict = "acknowledge"  # four hours of errors delete the subscription
     _header = "X-Shopify-Hmac-Sha256"
     _encoding = "base64"

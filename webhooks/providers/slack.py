@@ -16,6 +16,7 @@ from .kit.payloads import (
     text_at,
     without,
 )
+from .kit.references import under
 from .kit.v0_hmac import V0Signed
 
 _CALLBACK = "event_callback"
@@ -25,6 +26,9 @@ _HANDSHAKE = "url_verification"
 class Slack(V0Signed):
     """The Events API. ``secret`` is the app's signing secret."""
 
+    referenced_id_paths = under(
+        "event", "user channel ts thread_ts item.channel item.ts message.ts deleted_ts file_id"
+    )
     on_conflict = "acknowledge"  # an hour of errors suspends delivery
     _header = "X-Slack-Signature"
     _time_header = "X-Slack-Request-Timestamp"

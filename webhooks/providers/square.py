@@ -3,12 +3,18 @@
 from .kit.base import Delivery
 from .kit.body_hmac import BodySigned
 from .kit.envelope import Envelope
+from .kit.references import under
 from .kit.signing import mac
 
 
 class Square(BodySigned, Envelope):
     """Signs the notification URL and the body. ``secret`` is the subscription's signature key."""
 
+    referenced_id_paths = (
+        "data.id",
+        *under("data.object.*", "id order_id payment_id payment_ids customer_id subscription_id"),
+        *under("data.object.*", "disputed_payment.payment_id primary_recipient.customer_id"),
+    )
     # Square disables a subscription that keeps failing.
     on_conflict = "acknowledge"
     signature_covers_url = True

@@ -24,6 +24,7 @@ class StandardWebhooks(Timed, Provider):
         of ``v1a`` ones.
     """
 
+    referenced_id_paths = ("data.id",)
     _private_key: Ed25519PrivateKey | None = None
 
     def __init__(self, *, tolerance: float | None = 300, endpoint_id: str | None = None) -> None:

@@ -14,10 +14,12 @@ class Stripe(StampSigned, Envelope):
 
     referenced_id_paths = (
         *under("data.object", "id customer payment_intent charge invoice subscription"),
-        *under("data.object", "latest_charge latest_invoice charges.data"),
-        # Where an invoice has them from API version 2025-03-31 on.
-        *under("data.object", "parent.subscription_details.subscription"),
-        *under("data.object", "payments.data.payment.payment_intent payments.data.payment.charge"),
+        *under("data.object", "latest_charge latest_invoice charges.data setup_intent"),
+        *under("data.object", "customer_account source_transaction"),
+        # Where invoices and their payments have them from API version 2025-03-31 on.
+        "data.object.parent.subscription_details.subscription",
+        *under("data.object.payment", "payment_intent charge"),
+        *under("data.object.payments.data.payment", "payment_intent charge"),
         "related_object",  # of a thin event
     )
     _kind_path = "object"

@@ -15,6 +15,7 @@ from .kit.compound_ids import compound_id
 from .kit.corrected_ids import CorrectedIds
 from .kit.envelope import Envelope
 from .kit.payloads import overlay, payload_digest, text_at, without
+from .kit.references import under
 from .kit.signing import encode, labelled, mac, matches
 
 _HEADER = "X-Twilio-Signature"
@@ -39,6 +40,17 @@ _KINDS = (
 class Twilio(CorrectedIds, Envelope):
     """Messages, status callbacks and Event Streams. ``secret`` is the auth token."""
 
+    referenced_id_paths = (
+        "MessageSid",
+        "SmsSid",
+        "CallSid",
+        "ParentCallSid",
+        "RecordingSid",
+        "TranscriptionSid",
+        "ConferenceSid",
+        "ConversationSid",
+        *under("data", "messageSid callSid"),
+    )
     on_conflict = "acknowledge"
     signature_covers_url = True
     _time_path = "time"

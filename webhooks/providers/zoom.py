@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import NotAnEvent
 from .kit.base import Answer, Composer, Delivery, ParsedEvent, json_delivery
 from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, resource
+from .kit.references import under
 from .kit.signing import mac
 from .kit.v0_hmac import V0Signed
 
@@ -15,6 +16,7 @@ _HANDSHAKE = "endpoint.url_validation"
 class Zoom(V0Signed):
     """``secret`` is the app's secret token."""
 
+    referenced_id_paths = under("payload.object", "id uuid host_id call_id")
     _header = "x-zm-signature"
     _time_header = "x-zm-request-timestamp"
 
