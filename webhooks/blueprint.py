@@ -1,7 +1,7 @@
 """The blueprint that users make and register."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial, update_wrapper, wraps
@@ -18,6 +18,7 @@ from .model.credentials import handles_secrets
 from .model.events import Event
 from .model.handlers import Handlers, runs_later
 from .model.records import KeyKind
+from .model.redaction import field_names, refuse_placeholder
 from .model.settings import seconds_above_zero
 from .operations import tasks
 from .operations.listing import Lister, check_backfill
@@ -75,6 +76,7 @@ class Webhooks(Blueprint):
         expect_every: timedelta | float | None = None,
         keep_refused: int = 0,
         references: References | None = None,
+        redact: Collection[str] = (),
     ) -> Source:
         """Add a provider's URL, served at ``<prefix>/<name>``.
 
@@ -101,6 +103,8 @@ class Webhooks(Blueprint):
             for ``flask webhooks replay --refused``.
         :param references: A function of the event that lists what it is about, such as an order
             number, for ``--about``. They add to the provider's. It runs after the delivery.
+        :param redact: Names of fields whose values are replaced, at any depth, before the event
+            is stored or a handler sees it.
         """
         if self._is_registered:
             raise ConfigurationError(
@@ -127,7 +131,8 @@ class Webhooks(Blueprint):
                 raise ConfigurationError(f"{option}= must be a plain function of the event.")
         if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
             raise ConfigurationError("defer= must be True, False or a plain function of a key.")
-        check_keepable(keep_refused, provider, deduplicate=deduplicate)
+        redact = field_names(redact)
+        check_keepable(keep_refused, provider, deduplicate=deduplicate, redacts=bool(redact))
         if expect_every is not None:
             expect_every = timedelta(seconds=seconds_above_zero(expect_every, "expect_every="))
         source = Source(
@@ -145,6 +150,7 @@ class Webhooks(Blueprint):
             expect_every=expect_every,
             keep_refused=keep_refused,
             references=references,
+            redact=redact,
         )
         check_backfill(source)
         self._sources_by_route[route_of(name)] = name
@@ -195,6 +201,7 @@ class Webhooks(Blueprint):
         :raises Conflict: The key was first used with another fingerprint.
         """
         parts = ("" if scope == "" else key_text(scope, "The scope"), key_text(key, "The key"))
+        refuse_placeholder("".join(parts), "The key or its scope")
         guarded = Key(KeyKind.ONCE, parts, lifetime(ttl), fingerprint_of(fingerprint))
         with self._app_context():
             return call_once(self._runtime().database, guarded, work)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import click
 
 from ..model.records import Selection, State
+from ..model.redaction import is_field_name
 from ..model.text import counted
 from ..operations.export_format import export_line
 from ..operations.importer import Importer
@@ -125,12 +126,24 @@ def _confirm(warning: str) -> None:
 
 
 @click.command(
-    epilog=examples("export --since 7d > week.jsonl", "export --conflicts > conflicts.jsonl")
+    epilog=examples(
+        "export --since 7d > week.jsonl",
+        "export --conflicts > conflicts.jsonl",
+        "export --redact email --redact phone > shareable.jsonl",
+    )
 )
 @with_filters
 @click.option("--conflicts", is_flag=True, help="Write the conflicts out, as events.")
-def export(runtime: Runtime, filters: Filters, conflicts: bool) -> None:
+@click.option(
+    "--redact", multiple=True, metavar="NAME", help="Replace this field's values. Repeatable."
+)
+def export(runtime: Runtime, filters: Filters, conflicts: bool, redact: tuple[str, ...]) -> None:
     """Write events to standard output as JSON Lines, for `replay --file`."""
+    if not all(map(is_field_name, redact)):
+        raise click.BadParameter(
+            "a name cannot be empty or have spaces around it", param_hint="--redact"
+        )
+    found: set[str] = set()
     selection = filters.selection
     if conflicts:
         selection = replace(selection, states=(State.CONFLICT,))
@@ -138,4 +151,6 @@ def export(runtime: Runtime, filters: Filters, conflicts: bool) -> None:
         chosen(runtime, selection), "Exporting", lambda: count(runtime, selection)
     )
     for record in events.with_content(runtime.database, listed):
-        print(export_line(record))
+        print(export_line(record, redact, found))
+    for name in sorted(set(redact) - found):
+        terminal.note(f"No exported payload has a field named {name!r}.")

@@ -46,6 +46,15 @@ class _Candidate(NamedTuple):
     at: datetime
 
 
+class _Fetched(NamedTuple):
+    """A listed entry while it waits in the temporary file."""
+
+    at: datetime
+    size: int
+    #: They have their keys already, because the file may hold only redacted payloads.
+    arrivals: list[Arrival]
+
+
 def history_ends(inbox: Inbox, source: str) -> datetime | None:
     """An unknown event from before this time may have been handled. ``None`` means any may."""
     with inbox.database.reading() as connection:
@@ -82,7 +91,7 @@ class Backfill:
         self._received_at = now()
 
     def __enter__(self) -> Self:
-        self._timeline = Timeline[tuple[datetime, bytes, dict[str, str]]]()
+        self._timeline = Timeline[_Fetched | Unusable]()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -92,13 +101,13 @@ class Backfill:
         """Read the whole list, yielding after each entry. Raises :class:`ListingFailed`."""
         if self.since > self.until:
             return
-        source = replace(self.source, tenant=None)  # the tenant is not needed yet
+        source = replace(self.source, tenant=None)  # only wanted events need a tenant
         for filed_at, delivery in requests_in(source, self.since, self.until, self._needs_body):
             try:
                 items = list(self._wanted_in(source, filed_at, delivery))
             except NotAnEvent:
                 items = [(filed_at or self.since, delivery)]  # `take` reports it
-            self._timeline.add_batch((at, (at, it.body, dict(it.headers))) for at, it in items)
+            self._timeline.add_batch((at, self._fetched(at, it)) for at, it in items)
             self.fetched += len(items)
             yield
 
@@ -107,12 +116,12 @@ class Backfill:
         waiting: list[_Candidate] = []
         size, most = 0, 1
         is_vendors = isinstance(self.source.backfill, EventList)
-        for at, body, headers in self._timeline.oldest_first(listed_newest_first=is_vendors):
-            try:
-                waiting += self._candidates(at, Delivery(body, headers))
-            except (NotAnEvent, CallbackFailed) as error:
-                yield _unusable(at, "a listed event", error)
-            size += len(body)
+        for entry in self._timeline.oldest_first(listed_newest_first=is_vendors):
+            if isinstance(entry, Unusable):
+                yield entry
+                continue
+            waiting += self._candidates(entry.at, entry.arrivals)
+            size += entry.size
             if len(waiting) >= most or size > _BYTES_A_COMMIT:
                 began = time.monotonic()
                 yield from self._take(waiting)
@@ -147,14 +156,23 @@ class Backfill:
         with self.inbox.database.reading() as connection:
             return not events.glances(connection, [event_key(self.source.name, None, event_id)])
 
-    def _candidates(self, at: datetime, delivery: Delivery) -> list[_Candidate]:
+    def _fetched(self, at: datetime, delivery: Delivery) -> _Fetched | Unusable:
+        try:
+            found = under_stored_ids(self.inbox.database, arrivals_in(self.source, delivery, None))
+            for each in found:
+                if each.defect:
+                    raise NotAnEvent(each.defect)
+                each.record()  # refuses a payload that is nested too deeply to be saved
+        except (NotAnEvent, CallbackFailed) as error:
+            return _unusable(at, "a listed event", error)
+        return _Fetched(at, len(delivery.body), [each.portable() for each in found])
+
+    def _candidates(self, at: datetime, arrivals: list[Arrival]) -> list[_Candidate]:
         source = self.source
         if self.leave_to_worker and not source.defer:
             source = replace(source, defer=True)
-        found = under_stored_ids(self.inbox.database, arrivals_in(source, delivery, None))
+        found = [replace(each, source=source) for each in arrivals]
         for each in found:
-            if each.defect:
-                raise NotAnEvent(each.defect)
             # Workers and latest= go by the time of arrival, so no two may share one.
             self._received_at = max(now(), self._received_at + _MICROSECOND)
             each.origin, each.received_at = Origin.BACKFILL, self._received_at

@@ -1,12 +1,13 @@
 """The export format: one JSON object a line, each with the format's name and version."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import NotAnEvent
 from ..model import exact_json
 from ..model.events import is_key
 from ..model.records import Origin, Record, State
+from ..model.redaction import holds_placeholder, redacted
 from ..providers.kit.base import Defect, ParsedEvent
 from ..providers.kit.payloads import moment
 from ..receiving.arrivals import Arrival, arrival, without_credentials
@@ -21,7 +22,8 @@ class Exported(NamedTuple):
     state: State
 
 
-def export_line(record: Record) -> str:
+def export_line(record: Record, redact: Collection[str] = (), found: set[str] | None = None) -> str:
+    """Adds to ``found`` the names in ``redact`` that the payload has."""
     line: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
@@ -40,14 +42,18 @@ def export_line(record: Record) -> str:
         line["marked"] = True
     if record.content:
         line["headers"] = record.content.headers
-        line["payload"] = exact_json.loads(record.content.payload)
-    else:
+        line["payload"] = redacted(exact_json.loads(record.content.payload), redact, found)
+    if not record.content or is_redacted(line):
         line["digest"] = record.digest
     return exact_json.dumps(line)
 
 
 def is_export(document: Any) -> bool:
     return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def is_redacted(line: Mapping[str, Any]) -> bool:
+    return holds_placeholder(exact_json.dumps(line.get("payload")))
 
 
 def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported:
@@ -71,6 +77,10 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
     defect, pruned = _field(line, "defect", str | None), "payload" not in line
     if pruned and not is_key(line.get("digest")):
         raise NotAnEvent("it has no 'payload'")
+    # Any other payload gives its own digest, so that a line which was edited is a conflict.
+    digest = line.get("digest") if pruned or ("digest" in line and is_redacted(line)) else None
+    if digest is not None and not is_key(digest):
+        raise NotAnEvent("its 'digest' is not 64 hexadecimal digits")
     element: ParsedEvent | Defect = ParsedEvent(
         _field(line, "id", str),
         _field(line, "type", str),
@@ -86,10 +96,10 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
         tenant,
         received_at,
         lambda: without_credentials(headers, source.provider),
+        digest,
     )
     state = State(line["state"])
-    if pruned:
-        found.digest, found.pruned = line["digest"], True
+    found.pruned = pruned
     if pruned or state is State.DISCARDED:
         found.finished_as = state if state in (State.DONE, State.IGNORED) else State.DISCARDED
     if _field(line, "marked", bool | None):

@@ -123,9 +123,7 @@ class Importer:
         found = []
         for arrival in under_stored_ids(database, arrivals):
             time = arrival.parsed.occurred_at or entry.captured_at
-            headers = arrival.headers().copy
-            portable = replace(arrival, source=cast(Source, None), headers=headers)
-            found.append((time, _Waiting(entry.line, portable, time)))
+            found.append((time, _Waiting(entry.line, arrival.portable(), time)))
         return found
 
     def _store_and_run(self, candidates: list[_Candidate]) -> Iterator[Report]:

@@ -8,6 +8,7 @@ from ..errors import NotAnEvent
 from ..model.credentials import handles_secrets
 from ..providers.kit.base import Delivery, ParsedEvent, Provider
 from ..providers.kit.payloads import payload_digest
+from .export_format import is_redacted
 
 
 def composed(provider: Provider, payload: Any) -> Delivery:
@@ -39,6 +40,11 @@ def as_delivered(
     """A line of an export, under its own ID and type unless others are given."""
     if "payload" not in exported:
         raise NotAnEvent("its payload was pruned before the export")
+    if is_redacted(exported):
+        raise NotAnEvent(
+            "its payload was redacted, so it would conflict with the real event or pass for "
+            "another; use `replay --file`"
+        )
     compose = provider.delivery_composer().compose
     delivery = compose(exported["payload"], event_id, event_type)
     named = compose(

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from ..errors import CallbackFailed, NotAnEvent, Unavailable
 from ..model import exact_json
 from ..model.credentials import Secret, is_credential, storable
 from ..model.events import Event, Headers, event_key
 from ..model.records import Content, Origin, Outcome, Record, State
+from ..model.redaction import holds_placeholder, redacted
 from ..providers.kit.base import (
     MAX_BATCH,
     MAX_NESTING,
@@ -55,8 +56,9 @@ class Arrival:
     pruned: bool = False
     _first: Record | None = None
 
-    def record(self) -> Record:
-        parsed, headers = self.parsed, storable(self.headers())
+    def record(self, *, as_arrived: bool = False) -> Record:
+        """Redacted, unless ``as_arrived``. That one must never be stored or shown."""
+        parsed, headers = self.parsed if as_arrived else self._redacted(), storable(self.headers())
         return Record(
             key=self.key,
             source=self.source.name,
@@ -98,6 +100,17 @@ class Arrival:
     def conflict_record(self) -> Record:
         key = event_key(self.source.name, self.tenant, self.parsed.id, "conflict", self.digest)
         return replace(self.record(), key=key, state=State.CONFLICT)
+
+    def portable(self) -> Self:
+        """A copy for a temporary file: redacted, and without its source, which cannot be saved."""
+        return replace(
+            self, source=cast(Source, None), parsed=self._redacted(), headers=self.headers().copy
+        )
+
+    def _redacted(self) -> ParsedEvent:
+        if not self.source.redact:
+            return self.parsed
+        return replace(self.parsed, payload=redacted(self.parsed.payload, self.source.redact))
 
 
 def arrivals_in(
@@ -143,14 +156,18 @@ def arrival(
     tenant: str | None,
     received_at: datetime,
     headers: Callable[[], dict[str, str]],
+    digest: str | None = None,
 ) -> Arrival:
+    """``digest`` is that of the original, for a payload that has been pruned or redacted."""
     try:
         if isinstance(element, Defect):
-            digest, defect = payload_digest(element.payload), element.reason
+            digest, defect = digest or payload_digest(element.payload), element.reason
             parsed = ParsedEvent(digest, "", element.payload)
         else:
             parsed, defect = _checked(element), None
-            digest = payload_digest([parsed.type, source.provider.content(parsed.payload)])
+            digest = digest or payload_digest(
+                [parsed.type, source.provider.content(parsed.payload)]
+            )
     except NotAnEvent:
         raise
     except Exception as error:
@@ -200,8 +217,10 @@ def _check_length(what: str, text: str, limit: int) -> None:
 
 
 def tenant_of(each: Arrival, function: Callable[[Event], object]) -> str | None:
-    found = _ask("tenant", function, each, each.record())
+    found = _ask("tenant", function, each, each.record(as_arrived=True))
     tenant = "" if found is None else str(found)
+    if holds_placeholder(tenant):
+        raise NotAnEvent("its tenant is in a field that was redacted")
     _check_length("tenant", tenant, MAX_TYPE_OR_TENANT_LENGTH)
     return tenant or None
 

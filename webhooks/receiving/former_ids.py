@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..model.events import Headers, event_key
 from ..model.records import Record
+from ..model.redaction import comparable
 from ..providers.kit.corrected_ids import CorrectedIds
 from ..store import events
 from ..store.database import Database
@@ -53,7 +54,7 @@ def _is_stored_as(arrival: Arrival, stored: Record) -> bool:
     assert isinstance(provider, CorrectedIds)
     is_alike = stored.digest == arrival.digest or (
         content is not None
-        and provider.has_equivalent_content(json.loads(content.payload), payload)
+        and provider.has_equivalent_content(*comparable(json.loads(content.payload), payload))
     )
     stored_headers = Headers(content.headers if content else ())
     return is_alike and provider.is_redelivery_of_stored(

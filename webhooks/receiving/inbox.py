@@ -20,6 +20,7 @@ from ..model.records import (
     State,
     now,
 )
+from ..model.redaction import comparable
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
@@ -236,7 +237,7 @@ def _provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bo
         return False
     provider = arrival.source.provider
     return provider.has_equivalent_content(
-        json.loads(first.content.payload), arrival.parsed.payload
+        *comparable(json.loads(first.content.payload), arrival.parsed.payload)
     )
 
 

@@ -11,13 +11,18 @@ from ..running.source import Source
 from .arrivals import without_credentials
 
 
-def check_keepable(most: object, provider: Provider, *, deduplicate: bool) -> None:
+def check_keepable(most: object, provider: Provider, *, deduplicate: bool, redacts: bool) -> None:
     if isinstance(most, bool) or not isinstance(most, int) or most < 0:
         raise ConfigurationError(f"keep_refused= must be a number of requests, not {most!r}.")
     if most and not deduplicate:
         raise ConfigurationError(
             "keep_refused= cannot go with deduplicate=False: a request that the provider has "
             "sent again would run twice."
+        )
+    if most and redacts:
+        raise ConfigurationError(
+            "keep_refused= cannot go with redact=: a request must be kept whole to be verified "
+            "again, so the redacted fields would be stored."
         )
     if most and _proof_is_a_credential(provider):
         raise ConfigurationError(

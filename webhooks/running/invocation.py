@@ -6,6 +6,7 @@ from datetime import timedelta
 from ..model.handlers import KeyOfEvent, require_finished
 from ..model.ranks import rank_of
 from ..model.records import KeyKind, Outcome, Record
+from ..model.redaction import refuse_placeholder
 from ..store.transaction import Transaction
 from . import ordering
 from .failures import MissingHandler
@@ -40,6 +41,9 @@ def invoke(
 
     resource, intent = key_from(handler.latest, "latest"), key_from(handler.once, "once")
     rank = rank_of(handler.order(event)) if handler.order and resource is not None else None
+    for what, made in {"latest= key": resource, "once= key": intent, "order= value": rank}.items():
+        if made is not None:
+            refuse_placeholder(str(made), f"The {what}")
     if transaction.session.in_transaction():
         # End the key functions' savepoint, or the handler's rollback() would undo the keys.
         transaction.session.commit()

@@ -41,6 +41,7 @@ class Source:
     expect_every: timedelta | None = None
     keep_refused: int = 0
     references: References | None = None
+    redact: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         """Only the name: the provider, the URL and the functions may each hold a secret too."""
