@@ -118,6 +118,17 @@ def test_backfill(run, monkeypatch):
     assert (app.test_client().get("/balance").json, orders.call_count) == ({"cents": 5}, 1)
 
 
+def test_redaction(run):
+    app = run(with_examples("howto/redaction"))["app"]
+    payment = {"id": "pi_1", "amount": 5, "client_secret": "hidden", "phone": "hidden"}
+    event = {"id": "evt_1", "type": "payment_intent.succeeded", "data": {"object": payment}}
+    deliver(app.test_client(), "billing", event)
+    assert app.test_client().get("/balance").json == {"cents": 5}
+    (command,) = blocks("docs/howto/redaction.rst", "console")
+    shown = app.test_cli_runner().invoke(args=shlex.split(command)[2:]).stdout
+    assert ("pi_1" in shown, "hidden" in shown) == (True, False)
+
+
 def test_handlers(run):
     app = run(with_examples("howto/handlers", "howto/sources"))["app"]
     assert send(app, "a", "invoice.paid", metadata={"order": "1"}) == 503

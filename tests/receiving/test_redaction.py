@@ -140,7 +140,7 @@ def test_files_and_backfill_keep_no_value_even_while_sorting(lite, spooled, way)
     if way == "file":
         lite.cli("replay", "--file", "-", "--source", "stripe", input=json.dumps(event))
     else:
-        lite.cli("backfill", "--since", "1h", "--force")
+        lite.cli("backfill", "--since", "1h", "--force", input="y\n")
     assert b"evt_1" in b"".join(spooled)
     assert ADDRESS.encode() not in b"".join(spooled)
     assert exported(lite)[0]["payload"]["data"]["object"] == CLEAN

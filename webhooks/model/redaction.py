@@ -45,7 +45,7 @@ def redacted(payload: Any, names: Collection[str], found: set[str] | None = None
     while copies:
         copy = copies.pop()
         for place, value in list(copy.items() if isinstance(copy, dict) else enumerate(copy)):
-            if place in names:
+            if isinstance(place, str) and place in names:
                 copy[place] = PLACEHOLDER
                 found.add(place)
             elif isinstance(value, dict | list | tuple):
