@@ -169,10 +169,10 @@ def test_a_later_retry_finds_the_one_that_the_previous_release_stored(lite):
 
 @pytest.mark.parametrize("name", CORRECTED)
 def test_redaction_does_not_hide_an_event_under_its_former_id(lite, name):
-    app = Receiver(lite, CORRECTED[name], redact=["value", "CallSid", "From"])
+    app = Receiver(lite, CORRECTED[name], redact=["id", "Body"])
     app.deliver_to_the_previous_release()
     app.deliver(app.body)
-    for text in (json.dumps(app.body), lite.cli("export").stdout):
+    for text in (json.dumps(app.case["payload"]), lite.cli("export").stdout):
         app.replay(text)
     assert "redacted by" in app.events[0].payload_json
     app.assert_ran(1)
