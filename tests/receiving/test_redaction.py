@@ -120,6 +120,13 @@ def test_the_tenant_comes_from_the_payload_as_it_arrived(lite):
     assert sorted(found) == [("a", PLACEHOLDER), ("b", PLACEHOLDER)]
 
 
+def test_a_redacted_value_is_no_reference(lite):
+    lite.ledger(redact=["email"], references=lambda event: [event.data["email"], "order 1"])
+    lite.deliver(EVENT)
+    found = [list(lite.states("--about", it)) for it in ("order 1", ADDRESS, PLACEHOLDER)]
+    assert found == [["evt_1"], [], []]
+
+
 def test_a_pruned_payload_comes_back_redacted(another):
     with days_ago(60):
         idle = another(redact=["email"])

@@ -12,6 +12,7 @@ from ..model.credentials import Secret, handles_secrets
 from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
 from ..model.records import Record
+from ..model.redaction import holds_placeholder
 from ..model.settings import seconds_above_zero
 from ..providers.kit.base import Provider
 
@@ -145,11 +146,11 @@ class Source:
 
 
 def _as_references(given: Iterable[object] | None) -> Iterator[str]:
-    """A lone string is one reference, not a list of letters. Empty values are left out."""
+    """A lone string is one reference, not a list of letters. Skips empty and redacted values."""
     for each in [given] if isinstance(given, str | int | UUID) else given or ():
         if isinstance(each, bool) or not isinstance(each, str | int | UUID | None):
             raise TypeError(f"A reference is a string, an integer or a UUID, not {type(each)}.")
-        if each not in (None, ""):
+        if each not in (None, "") and not holds_placeholder(str(each)):
             yield str(each)
 
 
