@@ -21,6 +21,7 @@ _COMMANDS = {
     "work": "work:work",
     "prune": "upkeep:prune",
     "discard": "upkeep:discard",
+    "restore": "upkeep:restore",
     "status": "monitor:status",
     "check": "monitor:check",
     "migrate": "upkeep:migrate",

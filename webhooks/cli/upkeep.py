@@ -1,19 +1,28 @@
-"""``prune``, ``discard`` and ``migrate``."""
+"""``prune``, ``discard``, ``restore`` and ``migrate``."""
 
 from collections import Counter
 from dataclasses import replace
 
 import click
 
-from ..model.records import UNFINISHED, State
+from ..model.records import UNFINISHED, Selection, State
 from ..model.text import counted
-from ..operations import retention
+from ..operations import restoring, retention
 from ..runtime import Runtime
 from ..store import schema
 from ..store.database import DATABASE_ERRORS
 from . import terminal
 from .command import examples
-from .filters import Filters, chosen, count, source_option, sources_named, with_filters
+from .filters import (
+    Filters,
+    chosen,
+    count,
+    resolve,
+    source_option,
+    sources_named,
+    tenant_option,
+    with_filters,
+)
 from .reports import print_reports
 
 
@@ -38,7 +47,8 @@ def prune(runtime: Runtime, source: tuple[str, ...]) -> None:
 def discard(runtime: Runtime, filters: Filters) -> None:
     """Give up on unfinished events, and delete conflicts.
 
-    A discarded event keeps its payload and its ID, so a redelivery runs nothing.
+    A discarded event keeps its payload and its ID, so a redelivery runs nothing. `restore`
+    undoes a discard.
     """
     if not filters.given:
         raise click.UsageError("Name the events: give IDs or a filter, such as --state dead.")
@@ -51,6 +61,25 @@ def discard(runtime: Runtime, filters: Filters) -> None:
     )
     reports = retention.discard(runtime.database, records)
     print_reports(reports, name_skipped=bool(selection.ids), nothing="Nothing to discard.")
+
+
+@click.command(epilog=examples("restore evt_123", "restore evt_123 evt_456 --source stripe"))
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@source_option
+@tenant_option
+def restore(
+    runtime: Runtime, ids: tuple[str, ...], source: tuple[str, ...], tenant: str | None
+) -> None:
+    """Undo a discard: make the events due, for the handlers that have not succeeded.
+
+    They are run by `work`, by the source's task queue, or by `replay ID`.
+    """
+    selection = Selection(sources=sources_named(runtime, source), ids=ids, tenant=tenant)
+    reports = (
+        restoring.restore(runtime.database, runtime.sources[record.source], record)
+        for record in resolve(runtime, selection)
+    )
+    print_reports(reports, name_skipped=True, nothing="Nothing to restore.")
 
 
 @click.command(epilog=examples("migrate", "migrate --sql > upgrade.sql"))

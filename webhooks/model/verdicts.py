@@ -26,6 +26,7 @@ class Verdict(StrEnum):
     PRUNED = "pruned"
     TOO_OLD = "too old"
     DISCARDED = "discarded"
+    RESTORED = "restored"
     CLEARED = "cleared"
 
 

@@ -69,7 +69,7 @@ def _skipped(record: Record, plan: Plan) -> Report:
     if record.defect and record.state is State.DEAD:
         return Report(record, Verdict.FAILED, f"not an event: {record.defect}")
     if record.state is State.DISCARDED:
-        detail = "a discarded event runs only by its ID, with --force"
+        detail = "it is discarded; `restore` makes it due again"
     elif record.state is State.CONFLICT:
         detail = "a conflict never runs"
     elif record.origin is Origin.MARKED:

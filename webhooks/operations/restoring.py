@@ -1,0 +1,60 @@
+"""Undoing a discard, for the command line and the dashboard alike."""
+
+from ..errors import InProgress
+from ..model.logs import fields, log
+from ..model.records import Outcome, Record, State, now
+from ..model.verdicts import Report, Verdict
+from ..running import transitions
+from ..running.plans import Plan
+from ..running.source import Source
+from ..store import events
+from ..store.database import Database
+from .replay import busy
+
+_PLAN = Plan((State.DISCARDED,), replay="restore")
+
+
+def restore(database: Database, source: Source, listed: Record) -> Report:
+    """Make a discarded event due, for the handlers that have not succeeded. Runs none."""
+    try:
+        report = _reopen(database, source, listed)
+    except InProgress:
+        return busy(listed)
+    record = report.record
+    is_due = report.verdict is Verdict.RESTORED and record.state is State.PENDING
+    if is_due and callable(source.defer):
+        try:
+            source.defer(record.key)
+        except Exception:
+            extra = fields(source.name, "not queued", record.id)
+            log.exception("%s event %r could not be queued", source.name, record.id, extra=extra)
+            detail = "it is restored, but the defer function raised; `work` or `replay` runs it"
+            return Report(record, Verdict.NOT_QUEUED, detail, report.handlers)
+    return report
+
+
+def _reopen(database: Database, source: Source, listed: Record) -> Report:
+    with database.connect() as connection, connection.lock(listed.key):
+        record = events.load(connection, listed.key)
+        if record is None:
+            return Report(listed, Verdict.PRUNED, "it has just been pruned")
+        if record.state is not State.DISCARDED:
+            return Report(record, Verdict.SKIPPED, "it is not discarded")
+        if record.content is None:
+            return Report(record, Verdict.PRUNED, "its payload has been pruned or erased")
+        if record.defect:
+            return Report(record, Verdict.FAILED, f"not an event: {record.defect}")
+        names = _PLAN.handlers(source, record)
+        transitions.reopen(record, names, _PLAN)
+        # A worker would pass over a handler that gave up.
+        record.handlers |= dict.fromkeys(names, Outcome.PENDING)
+        record.waiting_since = None
+        # A process that only defers may not have imported any handlers.
+        if names or (source.defer and not source.handlers.by_name):
+            record.due_at, detail = now(), ""
+        else:
+            transitions.end(record, State.DONE if record.handlers else State.IGNORED)
+            detail = "no handler is left to run" if record.handlers else "no handler matches"
+        with events.changing(connection, record):
+            events.save(connection, record)
+        return Report(record, Verdict.RESTORED, detail, names)
