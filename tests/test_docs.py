@@ -167,6 +167,30 @@ def test_refusals(run):
     assert "1 bad_signature; 1 refused request kept" in shown
 
 
+def test_support_page(run):
+    names = run(with_examples("howto/support-page"))
+    app, client, broken = names["app"], names["app"].test_client(), [True]
+
+    @names["payments"].on("<b>")
+    def fragile(event):
+        assert not broken
+
+    send(app, "evt_1", "<b>", id="ch_1", payment_intent="pi_1")
+    send(app, "evt_2", "other", id="pi_2")
+    app.secret_key = "test"
+    assert client.get("/support/pi_1").status_code == 403
+    with client.session_transaction() as stored:
+        stored["is_staff"] = True
+    page = client.get("/support/pi_1").text
+    assert ("&lt;b&gt;" in page, "fragile: failed" in page, "evt_2" in page) == (True, True, False)
+    broken.clear()
+    (action,) = re.findall('action="(.*?)"', page)
+    (token,) = re.findall('name="csrf_token" type="hidden" value="(.*?)"', page)
+    assert client.post(action).status_code == 400
+    page = client.post(action, data={"csrf_token": token}, follow_redirects=True).text
+    assert ("It is now done." in page, "fragile: succeeded" in page) == (True, True)
+
+
 def test_monitoring(run):
     client = run(with_examples("howto/monitoring", "howto/dashboard", "reference/signals"))[
         "app"

@@ -10,7 +10,7 @@ from .errors import (
     Retry,
     WebhooksError,
 )
-from .model.events import Event
+from .model.events import Event, StoredEvent
 from .running.source import Source
 from .store.schema import include_object
 
@@ -23,6 +23,7 @@ __all__ = [
     "InProgress",
     "Retry",
     "Source",
+    "StoredEvent",
     "Webhooks",
     "WebhooksError",
     "include_object",

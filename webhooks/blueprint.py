@@ -1,7 +1,7 @@
 """The blueprint that users make and register."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial, update_wrapper, wraps
@@ -14,13 +14,14 @@ from sqlalchemy.orm import Session
 
 from .cli import add_commands
 from .errors import ConfigurationError
+from .host.iteration import in_this_app
 from .model.credentials import handles_secrets
-from .model.events import Event
+from .model.events import Event, StoredEvent
 from .model.handlers import Handlers, runs_later
 from .model.records import KeyKind
 from .model.redaction import field_names, refuse_placeholder
 from .model.settings import seconds_above_zero
-from .operations import tasks
+from .operations import lookups, tasks
 from .operations.listing import Lister, check_backfill
 from .providers.kit.base import Provider
 from .receiving.keeping import check_keepable
@@ -178,6 +179,50 @@ class Webhooks(Blueprint):
         with self._app_context():
             runtime = self._runtime()
             return tasks.process(runtime.dispatcher, runtime.sources, key)
+
+    def events(
+        self,
+        *,
+        about: str | int | None = None,
+        source: lookups.Names | None = None,
+        tenant: str | int | None = None,
+        type: lookups.Names | None = None,
+        state: lookups.Names | None = None,
+        since: lookups.Moment | None = None,
+        until: lookups.Moment | None = None,
+        limit: int | None = None,
+    ) -> Iterator[StoredEvent]:
+        """Yield stored events, newest first, reading a few at a time. It commits nothing.
+
+        :param about: An ID that the events refer to, such as ``"pi_123"``. It matches exactly.
+        :param source: A source's name, or a list of them.
+        :param tenant: Only this tenant's events. Default: those of every tenant.
+        :param type: A type or a list of them; ``*`` is a wildcard.
+        :param state: A state or a list of them. Default: all but ``"conflict"``.
+        :param since: Received at or after this: a ``datetime`` with a time zone, a UTC ``date``,
+            a ``timedelta`` back from now, or text as for ``--since``.
+        :param until: Received at or before this. A date is included whole.
+        :param limit: The most to yield. Default: all.
+        """
+        with self._app_context():
+            runtime = self._runtime()
+            sources = runtime.sources
+            chosen = lookups.selection_of(sources, about, source, tenant, type, state, since, until)
+            return in_this_app(lookups.stored_events(runtime.database, sources, chosen, limit))
+
+    def replay(self, key: str) -> str:
+        """Run an event's handlers that have not succeeded, now, and return its state.
+
+        It does what ``flask webhooks replay`` does. A handler's failure is recorded, not raised.
+
+        :param key: The event's ``key``.
+        :raises InProgress: Someone else is running it.
+        :raises LookupError: There is no such event, or no payload to give its handlers.
+        :raises RuntimeError: The session has uncommitted writes, which a replay would commit.
+        """
+        with self._app_context():
+            runtime = self._runtime()
+            return lookups.replay(runtime.dispatcher, runtime.sources, key)
 
     def once(
         self,

@@ -87,6 +87,22 @@ class Event:
         return str(uuid.uuid5(_IDEMPOTENCY_NAMESPACE, name))
 
 
+@dataclass(frozen=True, kw_only=True)
+class StoredEvent(Event):
+    """An :class:`Event` and what has become of it, as :meth:`Webhooks.events` found it.
+
+    Once it is pruned or erased, ``payload`` and ``data`` are ``None`` and ``headers`` is empty.
+    """
+
+    #: ``pending``, ``failed``, ``dead``, ``done``, ``ignored``, ``discarded`` or ``conflict``.
+    state: str
+    #: How many attempts have begun.
+    attempts: int
+    #: Each handler's outcome, by its name: ``pending``, ``failed``, ``retry``, ``gave up``,
+    #: ``succeeded``, ``repeat`` (skipped by ``once=``) or ``stale`` (skipped by ``latest=``).
+    handlers: Mapping[str, str] = field(hash=False)
+
+
 def digest(*parts: str | None) -> str:
     """One SHA-256, in hex, for several texts. No two lists of texts share an encoding."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

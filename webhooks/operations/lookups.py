@@ -1,0 +1,130 @@
+"""Finding and replaying stored events from an app's own code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from datetime import date, datetime, timedelta
+from itertools import islice
+
+from ..errors import InProgress
+from ..model.events import StoredEvent, is_key
+from ..model.records import Record, Selection, State, now
+from ..model.text import parse_moment
+from ..model.verdicts import Verdict
+from ..running.dispatch import Dispatcher
+from ..running.plans import replay_plan
+from ..running.source import Source
+from ..store import events, search
+from ..store.database import Database
+from ..store.transaction import current_transaction
+from .about import newest_first
+from .replay import replay_each
+
+Names = str | Sequence[str]
+Moment = datetime | date | timedelta | str
+
+
+def selection_of(
+    sources: Mapping[str, Source],
+    about: str | int | None,
+    source: Names | None,
+    tenant: str | int | None,
+    type: Names | None,
+    state: Names | None,
+    since: Moment | None,
+    until: Moment | None,
+) -> Selection:
+    """The commands' filters, from arguments. An empty one is refused, lest it select everything."""
+    return Selection(
+        sources=_among(source, "source", list(sources)) or tuple(sources),
+        about=None if about is None else _id(about, "about"),
+        tenant=None if tenant is None else _id(tenant, "tenant"),
+        types=_names(type, "type"),
+        states=tuple(map(State, _among(state, "state", list(State)))),
+        since=_moment(since, "since"),
+        until=_moment(until, "until"),
+    )
+
+
+def stored_events(
+    database: Database, sources: Mapping[str, Source], selection: Selection, limit: int | None
+) -> Iterator[StoredEvent]:
+    """Newest first. Nothing is read until the first one is asked for."""
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise ValueError(f"limit= must be a whole number above 0, or None, not {limit!r}.")
+    if selection.about is None:
+        listed = search.find(database, selection, newest_first=True)
+    else:
+        listed = newest_first(database, sources, selection)
+    whole = events.with_content(database, islice(listed, limit))
+    return (_stored(sources[record.source], record) for record in whole)
+
+
+def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
+    database = dispatcher.database
+    if not current_transaction() and database.app_holds_writes():
+        raise RuntimeError(
+            "hooks.replay() commits, and the session has uncommitted writes. "
+            "Commit them or roll them back first."
+        )
+    database.commit_open_session()  # its snapshot may be older than the event
+    selection = Selection(sources=tuple(sources), keys=(key,), states=tuple(State))
+    record = search.oldest(database, selection) if is_key(key) else None
+    if record is None:
+        raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
+    (report,) = replay_each(dispatcher, sources, [record], replay_plan("app"))
+    if report.verdict is Verdict.BUSY:
+        raise InProgress("Someone else is running this event right now.")
+    if report.verdict is Verdict.PRUNED:
+        raise LookupError(f"The payload of event {record.id!r} has been pruned or erased.")
+    return report.record.state.value
+
+
+def _stored(source: Source, record: Record) -> StoredEvent:
+    event = source.event(record)
+    return StoredEvent(
+        **{each.name: getattr(event, each.name) for each in fields(event)},
+        state=record.state.value,
+        attempts=record.attempts,
+        handlers={name: outcome.value for name, outcome in record.handlers.items()},
+    )
+
+
+def _id(given: object, option: str) -> str:
+    if isinstance(given, bool) or not isinstance(given, str | int):
+        raise TypeError(f"{option}= must be a string or an integer, not {given!r}.")
+    if given == "":
+        raise ValueError(f"{option}= is empty. Leave it out to select without it.")
+    return str(given)
+
+
+def _names(given: object, option: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise TypeError(f"{option}= must be a string or a list of strings, not {given!r}.")
+    if not names:
+        raise ValueError(f"{option}= is empty. Leave it out to select without it.")
+    return tuple(dict.fromkeys(names))
+
+
+def _among(given: object, option: str, known: Sequence[str]) -> tuple[str, ...]:
+    names = _names(given, option)
+    for name in names:
+        if name not in known:
+            raise ValueError(f"There is no {option} {name!r}. Use one of: {', '.join(known)}.")
+    return names
+
+
+def _moment(given: object, option: str) -> datetime | None:
+    if given is None:
+        return None
+    if isinstance(given, timedelta):
+        if given < timedelta():
+            raise ValueError(f"{option}= counts back from now, so it cannot be negative.")
+        return now() - given
+    if isinstance(given, datetime) and given.utcoffset() is None:
+        raise ValueError(f"{option}= needs a time zone, as in datetime.now(UTC).")
+    if not isinstance(given, date | str):
+        raise TypeError(f"{option}= must be a datetime, a date, a timedelta or text: {given!r}.")
+    return parse_moment(str(given), end_of_day=option == "until")
