@@ -35,7 +35,8 @@ def prune(runtime: Runtime, source: tuple[str, ...]) -> None:
     stops a duplicate. Unfinished events and conflicts are never touched.
     """
     dropped = Counter[str]()
-    batches = retention.prune(runtime.database, runtime.settings, sources_named(runtime, source))
+    sources = [runtime.sources[name] for name in sources_named(runtime, source)]
+    batches = retention.prune(runtime.database, runtime.settings, sources)
     for what, number in terminal.tracked(batches, "Pruning, in batches"):
         dropped[what] += number
     payloads, ids, keys = (counted(dropped[what], what) for what in ("payload", "ID", "key"))

@@ -9,6 +9,7 @@ from ..model.settings import Settings
 from ..model.text import counted, span
 from ..store import counts, due, kept_refusals, removal
 from ..store.database import Database
+from . import indexing
 
 #: How long past its due time an event may wait before that means that no worker is running.
 OVERDUE_AFTER = timedelta(minutes=10)
@@ -47,6 +48,7 @@ def problems(database: Database, settings: Settings, sources: Sequence[str]) -> 
             late = f"{counted(overdue[name], 'event')} overdue by more than {span(OVERDUE_AFTER)}"
             yield f"{name}: {late}. Is `work` running?"
     yield from map(_hanging, hung)
+    yield from indexing.problems(database, sources)
     if unpruned:
         yield "Pruning is overdue. Run `work`, or `prune` on a schedule."
 

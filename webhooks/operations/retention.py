@@ -9,8 +9,10 @@ from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
+from ..running.source import Source
 from ..store import backfills, events, kept_refusals, removal
 from ..store.database import Database
+from .indexing import Indexer
 from .replay import busy
 
 #: How often a worker prunes.
@@ -18,14 +20,18 @@ INTERVAL = timedelta(hours=1)
 
 
 def prune(
-    database: Database, settings: Settings, sources: Sequence[str]
+    database: Database, settings: Settings, sources: Sequence[Source]
 ) -> Iterator[tuple[str, int]]:
     """Yields what each small batch dropped, and how many."""
-    for source in sources:
+    indexer = Indexer(database, sources)
+    for _ in indexer.batches():  # references outlive the payloads that they are read from
+        yield "payload", 0
+    for source in (each.name for each in sources):
         backfills.begin(database, source)
         for count in removal.drop_ids(database, source, now() - settings.keep_ids):
             yield "ID", count
-        for count in removal.drop_payloads(database, source, now() - settings.keep_payloads):
+        before = now() - settings.keep_payloads
+        for count in removal.drop_payloads(database, source, before, indexer.goal):
             yield "payload", count
         with database.connect() as connection:
             if kept_refusals.any_older(connection, source, now() - KEPT_FOR):

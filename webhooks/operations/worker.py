@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,12 +23,14 @@ from ..store.dialects import describe
 from ..store.holding import HeldConnection
 from . import catching_up, retention
 from .feed import POLL_SECONDS, Feed
+from .indexing import Indexer
 
 #: Each thread that is stuck in a handler keeps its memory and its sockets.
 MAX_ABANDONED = 20
 _OUTAGES_IN_A_BURST = 4
 _SECONDS_BETWEEN_CLOCK_CHECKS = 30
 _SECONDS_BETWEEN_BACKFILL_CHECKS = 10
+_SECONDS_BETWEEN_INDEXING = 5
 #: How long a worker that is stopping waits for a provider's answer.
 _SECONDS_FOR_A_FETCH = 2
 _TICK = 0.05
@@ -81,6 +83,7 @@ class Worker:
     def run(self, concurrency: int) -> None:
         clocks = _Chore("Checking clocks", _SECONDS_BETWEEN_CLOCK_CHECKS, self._correct_for_clocks)
         chores = [clocks, _Chore("Pruning", retention.INTERVAL.total_seconds(), self._prune)]
+        chores.append(_Chore("Indexing", _SECONDS_BETWEEN_INDEXING, self._index))
         self._do_if_due(clocks)
         try:
             self._start_backfills()
@@ -246,7 +249,16 @@ class Worker:
                 log.warning("A clock has been ahead. Made %s due now.", counted(number, "event"))
 
     def _prune(self) -> None:
-        dispatcher = self.dispatcher
-        for _ in retention.prune(dispatcher.database, dispatcher.settings, list(self.sources)):
-            if self.stopping.is_set():
-                return
+        dispatcher, sources = self.dispatcher, list(self.sources.values())
+        self._until_stopped(retention.prune(dispatcher.database, dispatcher.settings, sources))
+
+    def _index(self) -> None:
+        indexer = Indexer(self.dispatcher.database, self.sources.values())
+        self._until_stopped(indexer.batches(retry=False))
+
+    def _until_stopped(self, batches: Iterable[object]) -> None:
+        # A context of its own ends whatever transaction a references function has begun.
+        with self.dispatcher.contexts.for_thread():
+            for _ in batches:
+                if self.stopping.is_set():
+                    return

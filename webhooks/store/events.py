@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from ..errors import InProgress, Unreadable
 from ..model.records import Content, Failure, Glance, Record, State
-from . import rows
+from . import references, rows
 from .connection import Connection
 from .database import Database
 from .tables import events, failures, pieces
@@ -210,6 +210,8 @@ def save(connection: Connection, record: Record, spare: Content | None = None) -
     if not saved:
         raise Superseded("Someone else has changed this event meanwhile.")
     _add_later_pieces(connection, record.key, packed)
+    if packed:  # it may have been pruned before its references were stored
+        references.queue(connection, record.source, record.key)
 
 
 def failures_of(connection: Connection, key: str) -> list[Failure]:

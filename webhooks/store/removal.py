@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..model.records import FINISHED, State, now
+from . import references, tables
 from .connection import Connection
 from .database import Database
 from .keys import IS_A_KEY
@@ -38,11 +39,14 @@ def drop_ids(database: Database, source: str, before: datetime) -> Iterator[int]
             connection.write(sa.update(horizons).where(horizon, behind).values(received_at=newest))
             count = connection.write(sa.delete(events).where(_still(state, batch_keys)))
             _drop_what_lost_its_payload(connection, batch_keys)
+            _drop_references_of_deleted(connection, batch_keys)
         yield count
 
 
-def drop_payloads(database: Database, source: str, before: datetime) -> Iterator[int]:
-    for state, batch in _finished_batches(database, source, before, _HAS_PAYLOAD):
+def drop_payloads(database: Database, source: str, before: datetime, indexed: int) -> Iterator[int]:
+    """``indexed`` is the last ``seq`` whose references are stored. Later events must wait."""
+    is_indexed = events.c.seq + 0 <= indexed  # the sum keeps planners off the primary key
+    for state, batch in _finished_batches(database, source, before, _HAS_PAYLOAD, is_indexed):
         batch_keys = [row.event_key for row in batch]
         # The version rises, so that a replay that has read the payload cannot reopen the event.
         emptied = sa.update(events).values(content=None, version=events.c.version + 1)
@@ -71,6 +75,7 @@ def drop_conflict(connection: Connection, key: str) -> None:
     with connection.transaction():
         connection.write(sa.delete(events).where(_still(State.CONFLICT, [key])))
         _drop_what_lost_its_payload(connection, [key])
+        _drop_references_of_deleted(connection, [key])
 
 
 def horizons_of(connection: Connection) -> dict[str, datetime]:
@@ -101,12 +106,12 @@ def forget_everything(connection: Connection, sources: Sequence[str]) -> None:
     ours = events.c.source.in_(sources)
     our_keys = sa.select(events.c.event_key).where(ours)
     with connection.transaction():
-        for table in (pieces, failures):
+        for table in (pieces, failures, tables.references):
             connection.write(sa.delete(table).where(table.c.event_key.in_(our_keys)))
         connection.write(sa.delete(events).where(ours))
         connection.write(sa.delete(horizons).where(horizons.c.source.in_(sources)))
         connection.write(sa.delete(backfills).where(backfills.c.source.in_(sources)))
-        for table in (traffic, refusal_counts, kept_refusals):
+        for table in (traffic, refusal_counts, kept_refusals, tables.bookmarks, tables.unindexed):
             connection.write(sa.delete(table).where(table.c.source.in_(sources)))
         connection.write(sa.delete(keys))
 
@@ -147,6 +152,11 @@ def _age(row: Any) -> datetime:
 def _still(state: State, batch_keys: list[str]) -> sa.ColumnElement[bool]:
     """Match only the events still in ``state``. One may have been reopened since it was listed."""
     return sa.and_(events.c.event_key.in_(batch_keys), events.c.state == state.value)
+
+
+def _drop_references_of_deleted(connection: Connection, batch_keys: list[str]) -> None:
+    kept = sa.select(events.c.event_key).where(events.c.event_key.in_(batch_keys))
+    references.forget(connection, set(batch_keys) - {it.event_key for it in connection.read(kept)})
 
 
 def _drop_what_lost_its_payload(connection: Connection, batch_keys: list[str]) -> None:
