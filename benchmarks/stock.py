@@ -40,10 +40,12 @@ def database(kind):
         yield url
 
 
-def fill(url, count, state_of=lambda number: State.DONE, days=20):
-    """Rows as deliveries leave them, spread over ``days``. They share one 3 KB payload."""
+def fill(url, count, state_of=lambda number: State.DONE, days=20, payload_of=None):
+    """Rows as deliveries leave them, spread over ``days``. By default they share a 3 KB payload."""
     (packed,) = rows.pack(NO_KEYS, "", Content(json.dumps(payloads.event("stock")), {}))
     engine = sa.create_engine(url, poolclass=sa.NullPool)
+    # The tables may be those of a release.
+    columns = {column["name"] for column in sa.inspect(engine).get_columns(tables.events.name)}
     step, end = timedelta(days=days) / count, now()
 
     def row(number):
@@ -63,7 +65,11 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20):
             due_at=end if state is State.PENDING else None,
             handlers={"credit": outcome},
         )
-        return rows.to_row(NO_KEYS, record, packed)
+        content = payload_of and Content(json.dumps(payload_of(number)), {})
+        whole = rows.to_row(
+            NO_KEYS, record, rows.pack(NO_KEYS, key, content)[0] if content else packed
+        )
+        return {name: value for name, value in whole.items() if name in columns}
 
     def failure(number):
         error = failure_of("credit", LookupError(f"no {'abc'[number % 3]} for order {number}"))

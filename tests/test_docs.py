@@ -118,6 +118,21 @@ def test_backfill(run, monkeypatch):
     assert (app.test_client().get("/balance").json, orders.call_count) == ({"cents": 5}, 1)
 
 
+def test_finding_events(run):
+    app = run(with_examples("howto/finding-events"))["app"]
+    payment = {"id": "pi_123", "metadata": {"order": "A-1"}}
+    event = {"id": "evt_1", "type": "paid", "data": {"object": payment}}
+    deliver(app.test_client(), "orders", event)
+    (commands,) = blocks("docs/howto/finding-events.rst", "console")
+    lines = [*commands.strip().splitlines(), "$ flask webhooks list --about A-1"]
+    results = [app.test_cli_runner().invoke(args=shlex.split(line)[2:]) for line in lines]
+    assert [(it.exit_code, "evt_1" in it.stdout) for it in results] == [
+        (0, True),
+        (0, False),
+        (0, True),
+    ]
+
+
 def test_redaction(run):
     app = run(with_examples("howto/redaction"))["app"]
     payment = {"id": "pi_1", "amount": 5, "client_secret": "hidden", "phone": "hidden"}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from ..errors import CallbackFailed
+from ..errors import CallbackFailed, Unreadable
 from ..model.logs import log
 from ..model.records import Record
 from ..model.text import counted
@@ -16,7 +16,7 @@ from ..running.source import Source
 from ..store import bookmarks, events, references
 from ..store.bookmarks import Bookmark
 from ..store.connection import Connection
-from ..store.database import DATABASE_ERRORS, Database
+from ..store.database import Database
 from ..store.references import Found
 
 BATCH = 500
@@ -108,9 +108,7 @@ class Indexer:
             for key, each in fetched.items():
                 try:
                     record = each.record() or self._load(key)
-                except DATABASE_ERRORS:
-                    raise
-                except Exception as error:
+                except Unreadable as error:
                     found[key] = self._failed(each.row.source, "the payload cannot be read", error)
                 else:
                     found[key] = self._references(record) if record else Found(())

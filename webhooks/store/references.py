@@ -10,7 +10,7 @@ from . import bookmarks
 from .connection import Connection
 from .tables import events, references, unindexed
 
-_KEYS = sa.bindparam("keys", expanding=True)
+_KEYS: sa.BindParameter[list[str]] = sa.bindparam("keys", expanding=True)
 _WITH_PAYLOAD = sa.select(
     events.c.event_key, events.c.source, events.c.received_at, events.c.seq
 ).where(events.c.event_key.in_(_KEYS), events.c.content.is_not(None))
