@@ -1,6 +1,5 @@
 """The blueprint that users make and register."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -27,6 +26,7 @@ from .providers.kit.base import Provider
 from .receiving.keeping import check_keepable
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
 from .running.source import References, SecretOfTenant, Secrets, Source
+from .running.source_options import check_options
 from .runtime import Runtime, route_of, runtimes
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
@@ -34,7 +34,6 @@ from .web import endpoint
 from .web.answers import problem, response
 from .web.idempotent import Guard
 
-_SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 View = TypeVar("View", bound=Callable[..., Any])
 
 
@@ -112,26 +111,11 @@ class Webhooks(Blueprint):
                 f"Source {name!r} comes too late to get a route. Add every source before "
                 "app.register_blueprint(); handlers may follow."
             )
-        if not (isinstance(name, str) and _SOURCE_NAME.fullmatch(name)):
-            raise ConfigurationError(
-                f"A source's name is 1 to 100 letters, digits, '_', '-' or '.', not {name!r}."
-            )
+        check_options(
+            name, provider, on_conflict, defer, tenant=tenant, accept=accept, references=references
+        )
         if name in self._sources:
             raise ConfigurationError(f"There is already a source named {name!r}.")
-        if not isinstance(provider, Provider):
-            raise ConfigurationError(
-                f"Source {name!r} needs a provider instance, such as Stripe(), not {provider!r}."
-            )
-        if on_conflict not in (None, "reject", "acknowledge"):
-            raise ConfigurationError(
-                f"on_conflict must be 'reject' or 'acknowledge', not {on_conflict!r}."
-            )
-        functions = {"tenant": tenant, "accept": accept, "references": references}
-        for option, function in functions.items():
-            if function is not None and (not callable(function) or runs_later(function)):
-                raise ConfigurationError(f"{option}= must be a plain function of the event.")
-        if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
-            raise ConfigurationError("defer= must be True, False or a plain function of a key.")
         redact = field_names(redact)
         check_keepable(keep_refused, provider, deduplicate=deduplicate, redacts=bool(redact))
         if expect_every is not None:

@@ -182,6 +182,8 @@ class ProviderSuite:
     def test_the_sample_refers_to_its_ids_and_nothing_else(self, events):
         self.post(self.signed())
         assert set(self.provider.referenced_ids(events[0].payload)) == self.references
+        for reference in self.references:
+            assert events[0].id in self.shop.states("--about", reference)
 
     def test_references_are_text_whatever_the_payload_holds(self, events):
         self.post(self.signed())

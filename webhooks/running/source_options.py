@@ -1,0 +1,32 @@
+"""Refusing the arguments of ``hooks.source`` that can never work."""
+
+import re
+
+from ..errors import ConfigurationError
+from ..model.handlers import runs_later
+from ..providers.kit.base import Provider
+
+_SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+def check_options(
+    name: object, provider: object, on_conflict: object, defer: object, **functions: object
+) -> None:
+    """``functions`` are the options that take a function of the event."""
+    if not (isinstance(name, str) and _SOURCE_NAME.fullmatch(name)):
+        raise ConfigurationError(
+            f"A source's name is 1 to 100 letters, digits, '_', '-' or '.', not {name!r}."
+        )
+    if not isinstance(provider, Provider):
+        raise ConfigurationError(
+            f"Source {name!r} needs a provider instance, such as Stripe(), not {provider!r}."
+        )
+    if on_conflict not in (None, "reject", "acknowledge"):
+        raise ConfigurationError(
+            f"on_conflict must be 'reject' or 'acknowledge', not {on_conflict!r}."
+        )
+    for option, function in functions.items():
+        if function is not None and (not callable(function) or runs_later(function)):
+            raise ConfigurationError(f"{option}= must be a plain function of the event.")
+    if not (isinstance(defer, bool) or (callable(defer) and not runs_later(defer))):
+        raise ConfigurationError("defer= must be True, False or a plain function of a key.")
