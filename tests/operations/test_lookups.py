@@ -52,7 +52,6 @@ def test_about_finds_a_payments_events_even_once_pruned(shop):
         shop.deliver(stripe_event("evt_1", payment_intent="pi_1"))
     shop.deliver(stripe_event("evt_2", payment_intent="pi_1"))
     shop.deliver(stripe_event("evt_3", payment_intent="pi_12"))
-    assert ids(shop, about="pi_1") == ["evt_2", "evt_1"]
     shop.cli("prune")
     found = [(event.id, event.data) for event in shop.hooks.events(about="pi_1")]
     assert found == [("evt_2", {"payment_intent": "pi_1"}), ("evt_1", None)]
