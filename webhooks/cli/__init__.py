@@ -22,6 +22,7 @@ _COMMANDS = {
     "prune": "upkeep:prune",
     "discard": "upkeep:discard",
     "restore": "upkeep:restore",
+    "erase": "erase:erase",
     "status": "monitor:status",
     "check": "monitor:check",
     "migrate": "upkeep:migrate",

@@ -109,7 +109,8 @@ def _history_as_json(history: History) -> dict[str, Any]:
         handlers.append({"name": name, "outcome": outcome, "error": error, "traceback": traceback})
     return {
         **_content_as_json(record),
-        "defect": record.defect,
+        "defect": None if record.erased else record.defect,
+        "erased": record.erased,
         "marked": record.origin is Origin.MARKED,
         "handlers": handlers,
         "conflicts": [_content_as_json(conflict) for conflict in history.conflicts],
@@ -127,7 +128,7 @@ def _print_history(out: Console, history: History) -> None:
         "Occurred": when(record.occurred_at),
         "Received": when(record.received_at),
         "Next try": when(record.due_at),
-        "Defect": record.defect,
+        "Defect": None if record.erased else record.defect,
         "Marked": "as handled by an earlier system" if record.origin is Origin.MARKED else None,
         "Key": record.key,
     }
@@ -159,6 +160,7 @@ def _sections(history: History) -> Iterator[tuple[str, list[Text]]]:
     headers = record.content.headers if record.content else {}
     yield "Headers", [safe(f"  {k}: ", "dim") + safe(v) for k, v in sorted(headers.items())]
     absent = "(none)" if record.origin is Origin.MARKED else "(pruned)"
+    absent = "(erased)" if record.erased else absent
     payload = Text(textwrap.indent(pretty_payload(record) or absent, "  "))
     yield "Payload", [JSONHighlighter()(payload) if len(payload) < _MAX_HIGHLIGHTED else payload]
 

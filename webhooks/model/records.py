@@ -56,6 +56,10 @@ class Origin(StrEnum):
 #: Such a copy may differ from the delivered one in harmless ways, so it is never compared.
 UNCOMPARED = (Origin.BACKFILL, Origin.MARKED)
 
+#: The ``defect`` of an erased event. No release runs an event that has a defect, or gives it a
+#: payload again, so this mark also holds for a process of release 0.1.0.
+ERASED = "its content has been erased"
+
 
 class KeyKind(StrEnum):
     ONCE = "once"  # hooks.once
@@ -86,7 +90,7 @@ class Record:
     state: State = State.PENDING
     #: ``None`` for a delivery, and for all that release 0.1.0 stores.
     origin: Origin | None = None
-    #: Why this element of a batch is not an event.
+    #: Why this element of a batch is not an event, or else ``ERASED``.
     defect: str | None = None
     #: Rises with every change. A write that expects an older version changes nothing.
     version: int = 0
@@ -104,6 +108,10 @@ class Record:
     content: Content | None = None
     pruned: bool = False
 
+    @property
+    def erased(self) -> bool:
+        return self.defect == ERASED
+
 
 class Glance(NamedTuple):
     """The few columns of a record that are needed to answer a duplicate delivery."""
@@ -111,6 +119,7 @@ class Glance(NamedTuple):
     state: State
     digest: str
     origin: Origin | None
+    erased: bool = False
 
 
 class Failure(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..errors import NotAnEvent
 from ..model import exact_json
 from ..model.events import is_key
-from ..model.records import Origin, Record, State
+from ..model.records import ERASED, Origin, Record, State
 from ..model.redaction import holds_placeholder, redacted
 from ..providers.kit.base import Defect, ParsedEvent
 from ..providers.kit.payloads import moment
@@ -100,6 +100,8 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
     )
     state = State(line["state"])
     found.pruned = pruned
+    if pruned and defect == ERASED:
+        found.defect = ERASED
     if pruned or state is State.DISCARDED:
         found.finished_as = state if state in (State.DONE, State.IGNORED) else State.DISCARDED
     if _field(line, "marked", bool | None):

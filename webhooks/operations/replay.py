@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from ..errors import InProgress
-from ..model.records import Content, Origin, Record, State
+from ..model.records import ERASED, Content, Origin, Record, State
 from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
@@ -68,7 +68,9 @@ def _pruned(record: Record) -> Report:
 def _skipped(record: Record, plan: Plan) -> Report:
     if record.defect and record.state is State.DEAD:
         return Report(record, Verdict.FAILED, f"not an event: {record.defect}")
-    if record.state is State.DISCARDED:
+    if record.erased:
+        detail = ERASED
+    elif record.state is State.DISCARDED:
         detail = "it is discarded; `restore` makes it due again"
     elif record.state is State.CONFLICT:
         detail = "a conflict never runs"

@@ -12,6 +12,7 @@ from ..running import transitions
 from ..running.source import Source
 from ..store import backfills, events, kept_refusals, removal
 from ..store.database import Database
+from .erasing import drop_late_conflicts
 from .indexing import Indexer
 from .replay import busy
 
@@ -37,6 +38,7 @@ def prune(
             if kept_refusals.any_older(connection, source, now() - KEPT_FOR):
                 with connection.transaction():
                     kept_refusals.drop_expired(connection, source)
+    drop_late_conflicts(database, [each.name for each in sources])
     for count in removal.drop_expired_keys(database):
         yield "key", count
 

@@ -27,7 +27,7 @@ from ..running.jobs import Job
 from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
 from ..running.transitions import Result
-from ..store import events
+from ..store import events, removal
 from ..store.connection import Connection
 from ..store.database import Database
 from ..store.holding import HeldConnection
@@ -153,6 +153,11 @@ class Inbox:
             return False
         record = arrival.conflict_record()
         events.add(connection, record)
+        # `erase` may have come in between, and looked for conflicts before this one was stored.
+        latest = events.glances(connection, [arrival.key]).get(arrival.key)
+        if latest and latest.erased:
+            removal.drop_conflict(connection, record.key)
+            return False
         self._notifier.conflict(connection, arrival.source, record)
         return True
 
@@ -228,7 +233,7 @@ def is_conflict(connection: Connection, arrival: Arrival, seen: Glance | Record)
     """Whether ``arrival`` has other content than the event that is stored under its key."""
     if seen.digest == arrival.digest or seen.origin in UNCOMPARED or arrival.origin in UNCOMPARED:
         return False
-    return not _provider_sees_no_difference(connection, arrival)
+    return not (seen.erased or _provider_sees_no_difference(connection, arrival))
 
 
 def _provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:

@@ -27,12 +27,13 @@ class Notifier:
     app: object
 
     def stored(self, connection: Connection, source: Source, record: Record) -> None:
-        level = logging.ERROR if record.defect else logging.DEBUG
+        is_defect = record.defect and not record.erased
+        level = logging.ERROR if is_defect else logging.DEBUG
         if record.started_at is None:  # otherwise its attempt's line follows at once
             level = max(level, logging.INFO)
         log_event(level, record, record.state.value, record.defect or f"stored as {record.state}")
         self._about(connection, signals.event_received, source, lambda: record)
-        if record.defect:
+        if is_defect:
             self._about(
                 connection, signals.event_dead, source, lambda: record, errors={}, seconds={}
             )

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import InProgress, Unreadable
-from ..model.records import Content, Failure, Glance, Record, State
+from ..model.records import ERASED, Content, Failure, Glance, Record, State
 from . import references, rows
 from .connection import Connection
 from .database import Database
@@ -21,10 +21,9 @@ _BYTES_A_STATEMENT = 2 * rows.PIECE_BYTES
 _THIS = events.c.event_key == sa.bindparam("key")
 _THESE = events.c.event_key.in_(sa.bindparam("keys", expanding=True))
 _UNCHANGED = sa.and_(_THIS, events.c.version == sa.bindparam("expected"))
-_GLANCE = sa.select(events.c.state, events.c.digest, events.c.origin).where(_THIS)
-_GLANCES = sa.select(events.c.event_key, events.c.state, events.c.digest, events.c.origin).where(
-    _THESE
-)
+_AT_A_GLANCE = events.c.state, events.c.digest, events.c.origin, events.c.defect
+_GLANCE = sa.select(*_AT_A_GLANCE).where(_THIS)
+_GLANCES = sa.select(events.c.event_key, *_AT_A_GLANCE).where(_THESE)
 _LOAD = sa.select(events).where(_THIS)
 _LOAD_MANY = sa.select(events).where(_THESE)
 _CLAIM = sa.select(events.c.version).where(_UNCHANGED).with_for_update(skip_locked=True)
@@ -57,8 +56,8 @@ def glances(connection: Connection, keys: Sequence[str]) -> dict[str, Glance]:
     }
 
 
-def _glance(state: str, digest: str, origin: str | None) -> Glance:
-    return Glance(State(state), digest, rows.origin_of(origin))
+def _glance(state: str, digest: str, origin: str | None, defect: str | None) -> Glance:
+    return Glance(State(state), digest, rows.origin_of(origin), defect == ERASED)
 
 
 def load(connection: Connection, key: str) -> Record | None:

@@ -157,10 +157,17 @@ def to_row(keyring: Keyring, record: Record, content: bytes | None) -> dict[str,
         "digest": record.digest,
         "occurred_at": record.occurred_at,
         "received_at": record.received_at,
-        "defect": record.defect and keyring.encrypt_text(record.defect, defect_place(record.key)),
+        "defect": _stored_defect(keyring, record),
         "content": content,
         **progress(record),
     }
+
+
+def _stored_defect(keyring: Keyring, record: Record) -> str | None:
+    # A process with no key must still see that an event has been erased.
+    if not record.defect or record.erased:
+        return record.defect
+    return keyring.encrypt_text(record.defect, defect_place(record.key))
 
 
 def origin_of(stored: str | None) -> Origin | None:

@@ -1,0 +1,94 @@
+"""``erase``."""
+
+from collections import Counter
+from dataclasses import replace
+
+import click
+
+from ..model.records import UNFINISHED, Selection, State
+from ..model.text import counted, printable
+from ..operations import indexing
+from ..operations.erasing import Eraser, Fate, Finding, check_texts
+from ..runtime import Runtime
+from . import terminal
+from .command import examples
+from .filters import Filters, resolve, with_filters
+
+_REMOVED = (Fate.EVENT, Fate.CONFLICT, Fate.REFUSAL)
+
+
+@click.command(
+    epilog=examples("erase --about cus_123 --dry-run", "erase --contains ann@example.com --yes")
+)
+@with_filters
+@click.option("--contains", metavar="TEXT", help="Holding this text, in any case or escaping.")
+@click.option("--dry-run", is_flag=True, help="List what would be erased, and change nothing.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+def erase(
+    runtime: Runtime, filters: Filters, contains: str | None, dry_run: bool, yes: bool
+) -> None:
+    """Remove events' payloads, headers, failures, conflicts and references, for good.
+
+    The ID stays, so a redelivery is a duplicate and brings nothing back. An unfinished event
+    becomes discarded. Kept refusals that match are deleted.
+    """
+    selection = filters.selection
+    if not filters.given and contains is None:
+        raise click.UsageError("Name the events: give IDs or a filter, such as --about cus_123.")
+    try:
+        check_texts(
+            **{"--contains": contains, "--about": selection.about, "--tenant": selection.tenant}
+        )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    eraser = Eraser(runtime.database, _pinned(runtime, selection), contains, dry_run)
+    if not (yes or dry_run):
+        _confirm(eraser)
+    counts = Counter[Fate]()
+    for finding in terminal.tracked(eraser.run(), "Searching" if dry_run else "Erasing"):
+        counts[finding.fate] += 1
+        _report(finding, dry_run)
+    verb = "Would erase" if dry_run else "Erased"
+    print(f"{verb} {what}." if (what := _totals(counts)) else f"{verb} nothing.")
+    if running := counts[Fate.RUNNING]:
+        terminal.note(f"Not erased: {counted(running, 'running event')}. Run this again.")
+    if unreadable := counts[Fate.UNREADABLE]:
+        terminal.note(f"Not searched: {counted(unreadable, 'row')} that cannot be decrypted.")
+    # The reason has been printed already, when the references were brought up to date.
+    may_have_missed = selection.about and indexing.problems(runtime.database, selection.sources)
+    if running or unreadable or may_have_missed:
+        raise click.exceptions.Exit(1)
+
+
+def _pinned(runtime: Runtime, selection: Selection) -> Selection:
+    """Stops at an ID that is unknown or ambiguous. A key may stand for an ID."""
+    if not selection.ids:
+        return selection
+    found = resolve(runtime, replace(selection, states=selection.states or tuple(State)))
+    ids = tuple({each.id for each in found})
+    return replace(selection, ids=ids, keys=tuple(each.key for each in found))
+
+
+def _confirm(eraser: Eraser) -> None:
+    counts, unfinished = Counter[Fate](), 0
+    for finding in terminal.tracked(replace(eraser, dry_run=True).run(), "Searching"):
+        counts[finding.fate] += 1
+        if finding.fate is Fate.EVENT and finding.record:
+            unfinished += finding.record.state in UNFINISHED
+    if what := _totals(counts):
+        warning = f" {counted(unfinished, 'unfinished event')} will never run."
+        question = f"This erases {what}, for good.{warning if unfinished else ''} Go on?"
+        click.confirm(question, abort=True, err=True)
+
+
+def _totals(counts: Counter[Fate]) -> str:
+    return ", ".join(counted(counts[fate], fate) for fate in _REMOVED if counts[fate])
+
+
+def _report(finding: Finding, dry_run: bool) -> None:
+    record = finding.record
+    name = f"{record.source} {record.id}  {record.state}" if record else "a kept refusal"
+    if finding.error:
+        terminal.note(f"{finding.fate}  {name}: {finding.error}")
+    elif record:
+        print(printable(f"{'would erase' if dry_run else 'erased'}  {name}"))
