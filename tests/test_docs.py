@@ -16,6 +16,7 @@ import stripe
 from flask import request, session
 
 from webhooks import providers
+from webhooks.store.tables import metadata
 from webhooks.testing import deliver
 
 from .support.listings import occurred
@@ -299,3 +300,17 @@ def test_links_lead_to_files(page):
     targets = re.findall(r"<([\w/.-]+\.rst)>`_", (ROOT / page).read_text())
     assert targets
     assert [it for it in targets if not (ROOT / it).exists()] == []
+
+
+def test_erasing(run):
+    names = run(with_examples("howto/erasing"))
+    send(names["app"], "a", "invoice.paid", customer="cus_123")
+    send(names["app"], "b", "invoice.paid", email="ann@example.com")
+    assert names["forget"]("cus_123", "ann@example.com") == 2
+    for line in blocks("docs/howto/erasing.rst", "console")[0].strip().splitlines():
+        assert names["app"].test_cli_runner().invoke(args=line.split()[2:]).exit_code == 0
+
+
+def test_the_security_page_names_every_table():
+    page = (ROOT / "docs/explanation/security.rst").read_text()
+    assert [it for it in metadata.tables if f"``{it.removeprefix('webhooks_')}``" not in page] == []

@@ -13,6 +13,7 @@ from cryptography.fernet import Fernet
 
 from webhooks import InProgress, WebhooksError
 from webhooks.operations.spellings import holds, names
+from webhooks.running.dispatch import Dispatcher
 from webhooks.store import events
 
 from ..support.listings import first_delivery, occurred
@@ -144,6 +145,25 @@ def test_about_takes_that_customer_and_no_other(shop):
     assert shop.states("--about", "cus_1") == {}
 
 
+def test_a_reference_that_has_outlasted_its_payload_is_found(lite):
+    lite.ledger(references=lambda event: [event.data["email"]])
+    with days_ago(40):
+        post(lite, hers())
+    lite.cli("list", "--about", "cus_1")
+    lite.cli("prune")
+    assert lite.show()["payload"] is None
+    assert lite.hooks.erase(contains=f"{ANN}@example.com") == 1
+    assert lite.states("--about", f"{ANN}@example.com") == {}
+
+
+def test_about_fails_if_it_may_have_missed_an_event(lite):
+    lite.ledger(references=lambda event: [event.data["order"]])
+    post(lite, hers())
+    assert "may miss 1 event" in erase(lite, "--about", "order 1", status=1)
+    with pytest.raises(WebhooksError, match="may miss 1 event"):
+        lite.hooks.erase(about="order 1")
+
+
 def test_filters_narrow_each_other(lite):
     lite.ledger(tenant=lambda event: event.data["shop"])
     for event_id, tenant in [("a", "one"), ("b", "two"), ("c", "two")]:
@@ -172,7 +192,7 @@ def test_nothing_brings_the_payload_back(shop, make_shop, tmp_path):
         assert "has been erased" in later.cli("replay", event["id"], "--force").stdout
         for name in ("export.jsonl", "events.json"):
             options = ["--file", str(tmp_path / name), "--source", "stripe", "--force", "--yes"]
-            assert "has been erased" in later.cli("replay", event["id"], *options).stdout
+            assert "1 skipped" in later.cli("replay", event["id"], *options).stdout
     later.cli("restore", "failed")
     assert "3 duplicate" in later.cli("backfill", "--since", "9d", "--force").stdout
     assert (traces(shop.url, ANN), later.effects()) == (set(), [])
@@ -237,18 +257,23 @@ def test_a_running_event_is_never_reported_as_erased(shop, kind):
     assert traces(shop.url, ANN) == set()
 
 
-def test_an_attempt_that_has_read_the_payload_stores_no_failure(shop):
-    """On PostgreSQL the next event's attempt is counted before its lock is taken."""
-    source = shop.source(defer=True)
-
-    @source.on("first")
-    def forget(event):
-        shop.hooks.after_commit(lambda: shop.hooks.erase(contains=ANN))
-
+def test_an_attempt_that_has_read_the_payload_stores_no_failure(shop, monkeypatch):
+    """A worker reads events a page at a time, before it takes their locks."""
+    source, run, runs = shop.source(defer=True), Dispatcher.run, []
+    source.on("first", name="credit")(lambda event: None)
     failing(source)
+
+    def erase_and_run(dispatcher, held, job):
+        runs.append(job)
+        if len(runs) == 2:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(shop.hooks.erase, contains=ANN).result()
+        return run(dispatcher, held, job)
+
     post(shop, stripe_event("first", "first"))
     post(shop, hers("second", "broken"))
-    shop.cli("work", "--burst", "--threads", "1")
+    monkeypatch.setattr(Dispatcher, "run", erase_and_run)
+    shop.cli("work", "--burst")
     assert shop.states() == {"first": "done", "second": "discarded"}
     assert traces(shop.url, ANN) == set()
 
@@ -327,8 +352,6 @@ def test_an_erased_event_is_shown_and_exported_as_such(lite, make_shop, tmp_path
     copy = make_shop(f"sqlite:///{tmp_path}/copy.db", **config)
     copy.ledger()
     assert copy.cli("replay", "--file", "-", input=export).exit_code == 0
-    if keys:
-        assert copy.cli("rekey").exit_code == 0
     assert post(copy, hers(amount=2)) == 200
     assert (erased(copy), copy.show()["conflicts"]) == ({"evt_1"}, [])
 

@@ -4,7 +4,7 @@ import html
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import unquote, unquote_plus
 
 # A form may hold JSON, one of whose strings is JSON again.
@@ -31,15 +31,15 @@ def _folded(text: str) -> str:
 def _readings(text: str) -> Iterator[str]:
     """The text, and what it becomes as each layer of escapes is taken off."""
     yield text
-    for _ in range(_LAYERS):
-        before = text
-        if "+" in text:
-            yield unquote_plus(text)
-        for decode in (_without_backslashes, unquote, html.unescape):
-            if (decoded := decode(text)) != text:
-                yield (text := decoded)
-        if text == before:
-            return
+    yield from _unwrapped(text, unquote)
+    if "+" in text:  # it is a space in a form, and itself anywhere else
+        yield from _unwrapped(text, unquote_plus)
+
+
+def _unwrapped(text: str, from_url: Callable[[str], str]) -> Iterator[str]:
+    for decode in (_without_backslashes, from_url, html.unescape) * _LAYERS:
+        if (decoded := decode(text)) != text:
+            yield (text := decoded)
 
 
 def _without_backslashes(text: str) -> str:
