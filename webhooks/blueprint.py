@@ -17,7 +17,7 @@ from .host.iteration import in_this_app
 from .model.credentials import handles_secrets
 from .model.events import Event, StoredEvent
 from .model.handlers import Handlers, runs_later
-from .model.records import KeyKind, Selection
+from .model.records import KeyKind
 from .model.redaction import field_names, refuse_placeholder
 from .model.settings import seconds_above_zero
 from .operations import erasing, lookups, tasks
@@ -211,31 +211,31 @@ class Webhooks(Blueprint):
     def erase(
         self,
         *,
-        about: str | None = None,
+        about: str | int | None = None,
         contains: str | None = None,
-        source: str | None = None,
-        tenant: str | None = None,
+        source: lookups.Names | None = None,
+        tenant: str | int | None = None,
     ) -> int:
         """Erase the events that match all that is given, as the command does. Returns how many.
 
-        It commits the app's session first. In a handler, call it through :meth:`after_commit`.
+        In a handler, call it through :meth:`after_commit`.
 
         :param about: One of an event's references, such as a customer's ID.
         :param contains: Text in an event's payload, headers, failures or conflicts.
         :raises ValueError: No argument is given, one is empty, or the source is unknown.
+        :raises RuntimeError: The session has uncommitted writes, which erasing would commit.
         :raises InProgress: An event is running. The others are erased; call it again.
         :raises WebhooksError: Some rows could not be searched, as when an encryption key is
             missing. The others are erased.
         """
         if about is contains is source is tenant is None:
             raise ValueError("erase() needs about=, contains=, source= or tenant=.")
-        erasing.check_texts(about=about, contains=contains, source=source, tenant=tenant)
-        if source and source not in self._sources:
-            raise ValueError(f"There is no source named {source!r}.")
-        sources = (source,) if source else tuple(self._sources)
-        selection = Selection(sources=sources, tenant=tenant, about=about)
+        erasing.check_texts(contains=contains)
         with self._app_context():
             runtime = self._runtime()
+            selection = lookups.selection_of(
+                runtime.sources, about, source, tenant, None, None, None, None
+            )
             return erasing.erase(runtime.database, runtime.sources, selection, contains)
 
     def once(

@@ -164,6 +164,26 @@ def test_about_fails_if_it_may_have_missed_an_event(lite):
         lite.hooks.erase(about="order 1")
 
 
+def test_a_handler_can_erase_its_own_event_after_the_commit(shop):
+    @shop.source().on("paid")
+    def forget(event):
+        with pytest.raises(RuntimeError, match="after_commit"):
+            shop.hooks.erase(about="cus_1")
+        shop.hooks.after_commit(lambda: shop.hooks.erase(about="cus_1"))
+
+    assert post(shop, hers()) == 200
+    assert (shop.states(), traces(shop.url, ANN)) == ({"evt_1": "done"}, set())
+
+
+def test_it_does_not_commit_the_apps_writes(lite):
+    lite.ledger()
+    with lite.app.app_context():
+        lite.write("half of something")
+        with pytest.raises(RuntimeError, match="uncommitted writes"):
+            lite.hooks.erase(source="stripe")
+    assert lite.effects() == []
+
+
 def test_filters_narrow_each_other(lite):
     lite.ledger(tenant=lambda event: event.data["shop"])
     for event_id, tenant in [("a", "one"), ("b", "two"), ("c", "two")]:
@@ -194,7 +214,7 @@ def test_nothing_brings_the_payload_back(shop, make_shop, tmp_path):
             options = ["--file", str(tmp_path / name), "--source", "stripe", "--force", "--yes"]
             assert "1 skipped" in later.cli("replay", event["id"], *options).stdout
     later.cli("restore", "failed")
-    assert "3 duplicate" in later.cli("backfill", "--since", "9d", "--force").stdout
+    assert "3 duplicate" in later.cli("backfill", "--since", "9d", "--force", "--yes").stdout
     assert (traces(shop.url, ANN), later.effects()) == (set(), [])
     assert later.show("failed")["state"] == "discarded"
 

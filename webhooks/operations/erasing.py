@@ -17,6 +17,7 @@ from ..running.source import Source
 from ..store import erasure, events, kept_refusals, search
 from ..store.database import Database
 from . import indexing
+from .lookups import leave_session
 from .spellings import holds, names
 
 
@@ -172,8 +173,8 @@ def erase(
     database: Database, sources: Mapping[str, Source], selection: Selection, contains: str | None
 ) -> int:
     """Erases all that it can, and only then raises for what it could not."""
+    leave_session(database, "hooks.erase()")
     if selection.about:
-        database.commit_open_session()  # on SQLite its writes would hold up the indexing
         indexing.catch_up(database, [sources[name] for name in selection.sources])
     erased, left = 0, defaultdict[Fate, list[Exception]](list)
     for finding in Eraser(database, selection, contains).run():

@@ -61,12 +61,7 @@ def stored_events(
 
 def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
     database = dispatcher.database
-    if not current_transaction() and database.app_holds_writes():
-        raise RuntimeError(
-            "hooks.replay() commits, and the session has uncommitted writes. "
-            "Commit them or roll them back first."
-        )
-    database.commit_open_session()  # its snapshot may be older than the event
+    leave_session(database, "hooks.replay()")
     selection = Selection(sources=tuple(sources), keys=(key,), states=tuple(State))
     record = search.oldest(database, selection) if is_key(key) else None
     if record is None:
@@ -77,6 +72,16 @@ def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> s
     if report.verdict is Verdict.PRUNED:
         raise LookupError(f"The payload of event {record.id!r} has been pruned or erased.")
     return report.record.state.value
+
+
+def leave_session(database: Database, caller: str) -> None:
+    """End the app's transaction, whose snapshot may be older than the events."""
+    if not current_transaction() and database.app_holds_writes():
+        raise RuntimeError(
+            f"{caller} commits, and the session has uncommitted writes. "
+            "Commit them or roll them back first."
+        )
+    database.commit_open_session()
 
 
 def _stored(source: Source, record: Record) -> StoredEvent:
