@@ -214,7 +214,7 @@ def test_nothing_brings_the_payload_back(shop, make_shop, tmp_path):
             options = ["--file", str(tmp_path / name), "--source", "stripe", "--force", "--yes"]
             assert "1 skipped" in later.cli("replay", event["id"], *options).stdout
     later.cli("restore", "failed")
-    assert "3 duplicate" in later.cli("backfill", "--since", "9d", "--force", "--yes").stdout
+    assert "3 skipped" in later.cli("backfill", "--since", "9d", "--force", "--yes").stdout
     assert (traces(shop.url, ANN), later.effects()) == (set(), [])
     assert later.show("failed")["state"] == "discarded"
 
