@@ -1,6 +1,6 @@
 """Upgrading a release's large table while it takes deliveries, and then ``--about`` on it.
 
-python -m benchmarks.about [--database KIND] [--events N]
+python -m benchmarks.about [--database KIND] [--events N] [--unindexed N]
 """
 
 import argparse
@@ -12,21 +12,57 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import sqlalchemy as sa
+
 from tests.support.services import KINDS, new_database
 from tests.upgrades.fixtures import RELEASES
 from tests.upgrades.processes import running_release
+from webhooks.store import tables
+from webhooks.store.bookmarks import Anchor, Bookmark
+from webhooks.store.columns import to_microseconds
+from webhooks.store.references import digest_of
 
 from .receiver import toolkit
 from .stock import database, fill
 
 SMALL = 1000
 EVENTS_A_PAYMENT = 5
+_ROWS_A_COMMIT = 20_000
 
 
 def payload(number):
     """Short, so that filling is quick. A search reads no payload."""
     payment = f"pi_{number // EVENTS_A_PAYMENT}"
     return {"id": f"evt_{number}", "type": "paid", "data": {"object": {"id": payment}}}
+
+
+def fill_index(url, number):
+    """What indexing would leave of the first events, written faster than it could be."""
+    events, engine = tables.events.c, sa.create_engine(url, poolclass=sa.NullPool)
+    places = sa.select(events.seq, events.event_key, events.received_at, events.event_id)
+    seq = 0
+    with engine.connect() as connection:
+        if url.startswith("sqlite"):
+            connection.exec_driver_sql("PRAGMA cache_size = -500000")
+        for start in range(0, number, _ROWS_A_COMMIT):
+            page = places.where(events.seq > seq).order_by(events.seq)
+            rows = connection.execute(page.limit(min(_ROWS_A_COMMIT, number - start))).all()
+            connection.execute(sa.insert(tables.references), list(map(reference_row, rows)))
+            connection.commit()
+            seq, key, received_at, _ = rows[-1]
+        if seq:
+            bookmark = Bookmark((Anchor(seq, key, to_microseconds(received_at)),))
+            connection.execute(
+                sa.insert(tables.bookmarks),
+                [{"source": name, "bookmark": bookmark} for name in ("stripe", "batches")],
+            )
+            connection.commit()
+
+
+def reference_row(row):
+    payment = payload(int(row.event_id.rpartition("_")[2]))["data"]["object"]["id"]
+    place = {"received_at": row.received_at, "seq": row.seq, "event_key": row.event_key}
+    return {"digest": digest_of(payment), **place}
 
 
 def timed(runner, *arguments):
@@ -84,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--database", choices=KINDS, default="sqlite")
     parser.add_argument("--events", type=int, default=1_000_000)
+    parser.add_argument("--unindexed", type=int, default=50_000, help="left for the first search")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -96,7 +133,9 @@ def main():
         fill(url, options.events, payload_of=payload)
         print(f"{options.database}: {options.events:,} events", flush=True)
         beside_deliveries(released, "upgrade", lambda: timed(runner, "migrate")[0])
-        beside_deliveries(released, "first search, which indexes", lambda: search(runner, 0))
+        left = min(options.unindexed, options.events)
+        fill_index(url, options.events - left)
+        beside_deliveries(released, f"indexing {left:,}", lambda: search(runner, 0))
         compare(options.database, runner, options.events)
 
 
