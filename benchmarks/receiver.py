@@ -7,9 +7,14 @@ from webhooks.providers import GoCardless, Stripe
 
 from .host import SECRET, Credit, host
 
+# Every process of the server needs the same key.
+ENCRYPTION_KEY = "A" * 43 + "="
 
-def toolkit(url, defer=False):
+
+def toolkit(url, defer=False, encrypted=False):
     app, db = host(url)
+    if encrypted:
+        app.config["WEBHOOKS_ENCRYPTION_KEYS"] = [ENCRYPTION_KEY]
     hooks = Webhooks(db)
     list_url = app.config.get("STRIPE_LIST_URL")
     backfill = StripeEvents("sk_benchmark", url=list_url) if list_url else None

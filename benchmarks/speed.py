@@ -18,6 +18,7 @@ RATIOS = [
     ("toolkit, duplicate", "floor, first sight", None),
     ("deferred, first sight", "baseline, first sight", 1.5),
     ("full, first sight", "toolkit, first sight", 0.9),
+    ("encrypted, first sight", "toolkit, first sight", 0.9),
 ]
 WARM_UP = 300
 
@@ -36,6 +37,7 @@ def race(kind, full_url, options):
             "toolkit": f"receiver:toolkit({empty()!r})",
             "full": f"receiver:toolkit({full_url!r})",
             "deferred": f"receiver:toolkit({empty()!r}, True)",
+            "encrypted": f"receiver:toolkit({empty()!r}, False, True)",
         }
         ports = {name: stack.enter_context(serving(app)) for name, app in apps.items()}
         for port in ports.values():

@@ -23,6 +23,7 @@ _COMMANDS = {
     "discard": "upkeep:discard",
     "restore": "upkeep:restore",
     "erase": "erase:erase",
+    "rekey": "rekey:rekey",
     "status": "monitor:status",
     "check": "monitor:check",
     "migrate": "upkeep:migrate",

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from flask.cli import with_appcontext
 
-from ..errors import CallbackFailed, ConfigurationError
+from ..errors import CallbackFailed, ConfigurationError, Unreadable
 from ..model.text import printable
 from ..runtime import Runtime
 from ..store.database import DATABASE_ERRORS
@@ -31,6 +31,8 @@ def bind(command: click.Command, runtime: Callable[[], Runtime]) -> click.Comman
             sys.stdout.flush()
         except ConfigurationError as error:
             raise click.ClickException(str(error)) from error
+        except Unreadable as error:
+            raise click.ClickException(printable(str(error))) from error
         except CallbackFailed as error:
             raise click.ClickException(printable(f"{error} {error.__cause__!r}")) from error
         except SystemExit as error:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import click
 
+from ..errors import Unreadable
 from ..model.records import Selection, State
 from ..model.redaction import is_field_name
 from ..model.text import counted
@@ -150,7 +151,16 @@ def export(runtime: Runtime, filters: Filters, conflicts: bool, redact: tuple[st
     listed = terminal.tracked(
         chosen(runtime, selection), "Exporting", lambda: count(runtime, selection)
     )
-    for record in events.with_content(runtime.database, listed):
+    left_out = 0
+
+    def skip(error: Unreadable) -> None:
+        nonlocal left_out
+        left_out += 1
+        terminal.note(str(error))
+
+    for record in events.with_content(runtime.database, listed, skip):
         print(export_line(record, redact, found))
     for name in sorted(set(redact) - found):
         terminal.note(f"No exported payload has a field named {name!r}.")
+    if left_out:
+        raise click.ClickException(f"The export lacks {counted(left_out, 'unreadable event')}.")

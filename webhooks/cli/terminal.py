@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _COLOURS = {
     "green": ("done", "succeeded", "ran"),
-    "yellow": ("failed", "retry", "busy", "pruned", "too old"),
+    "yellow": ("failed", "retry", "busy", "pruned", "unreadable", "too old"),
     "red": ("dead", "gave up", "conflict"),
     "cyan": ("pending", "would run"),
 }

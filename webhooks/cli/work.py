@@ -34,6 +34,9 @@ def work(runtime: Runtime, source: tuple[str, ...], concurrency: int, burst: boo
             worker.run(concurrency)
         except TooManyAbandoned as error:
             raise click.ClickException(str(error)) from None
+    if burst and worker.unreadable:
+        unread = counted(len(worker.unreadable), "event")
+        raise click.ClickException(f"{unread} could not be read. The log says why.")
     if worker.failed:
         raise click.ClickException(f"{counted(len(worker.failed), 'event')} failed.")
     if worker.failed_backfills:

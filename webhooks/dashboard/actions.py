@@ -24,12 +24,13 @@ _SENTENCES = {
     "failed": "{} failed again.",
     "busy": "{} left alone: someone else is running it right now.",
     "pruned": "{} could not run: the payload has been pruned.",
+    "unreadable": "{} could not be read: an encryption key is missing, or the row was altered.",
     "skipped": "{} had nothing left to do.",
     "discarded": "{} discarded.",
     "cleared": "{} cleared of a conflict.",
     "left": "At least {} still to go: press Replay again, or use the command line.",
 }
-_TROUBLE = ("failed", "busy", "pruned", "left")
+_TROUBLE = ("failed", "busy", "pruned", "unreadable", "left")
 
 
 class Notice(NamedTuple):

@@ -24,6 +24,7 @@ class Verdict(StrEnum):
     SKIPPED = "skipped"
     LEFT_OUT = "left out by the filters"
     PRUNED = "pruned"
+    UNREADABLE = "unreadable"
     TOO_OLD = "too old"
     DISCARDED = "discarded"
     RESTORED = "restored"
@@ -36,6 +37,7 @@ _TROUBLE = (
     Verdict.FAILED,
     Verdict.NOT_QUEUED,
     Verdict.PRUNED,
+    Verdict.UNREADABLE,
     Verdict.TOO_OLD,
 )
 

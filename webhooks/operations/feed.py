@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -17,6 +17,8 @@ from ..store.rows import Fetched
 from ..store.search import Position
 
 POLL_SECONDS = 0.5
+#: After reading past events that are set aside, a lane rests this many times as long as that took.
+_REST_FACTOR = 10
 
 
 @dataclass
@@ -29,19 +31,26 @@ class _Lane:
     after: Position | None = None
     pass_began: datetime = field(default_factory=now)
     rests_until: float = 0
+    seconds_wasted: float = 0
 
     @property
     def needs_reading(self) -> bool:
         return not self.waiting and time.monotonic() >= self.rests_until
 
-    def read(self, connection: Connection) -> None:
+    def read(self, connection: Connection, set_aside: Mapping[str, float]) -> None:
         if self.after is None:
-            self.pass_began = now()
-        found, self.after = due.page(
-            connection, self.source.name, self.state, self.pass_began, self.after
-        )
-        self.waiting.extend(found)
-        self.rests_until = 0 if self.after else time.monotonic() + POLL_SECONDS
+            self.pass_began, self.seconds_wasted = now(), 0
+        while True:
+            began = time.monotonic()
+            found, self.after = due.page(
+                connection, self.source.name, self.state, self.pass_began, self.after
+            )
+            self.waiting.extend(it for it in found if set_aside.get(it.key, 0) <= began)
+            if self.waiting or not self.after:
+                break
+            self.seconds_wasted += time.monotonic() - began
+        rest = max(POLL_SECONDS, _REST_FACTOR * self.seconds_wasted)
+        self.rests_until = 0 if self.after else time.monotonic() + rest
 
 
 class Feed:
@@ -51,6 +60,11 @@ class Feed:
         self._lanes = deque(_Lane(source, state) for source in sources for state in WAITING)
         self._lock = threading.Lock()
         self._has_progressed = False
+        self._set_aside: dict[str, float] = {}
+
+    def set_aside(self, key: str, seconds: float) -> None:
+        """In this process only. The event stays due, for a worker that can read it."""
+        self._set_aside[key] = time.monotonic() + seconds
 
     def note_progress(self) -> None:
         """More may have fallen due meanwhile, so look again before saying that nothing is."""
@@ -81,7 +95,7 @@ class Feed:
             if lane.needs_reading:
                 if connection is None:
                     return None
-                lane.read(connection)
+                lane.read(connection, self._set_aside)
             self._lanes.rotate(-1)
             if lane.waiting:
                 fetched = lane.waiting.popleft()

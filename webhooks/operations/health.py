@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from ..model.records import Record, State, now
+from ..model.records import FINISHED, Record, State, now
 from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.text import counted, span
-from ..store import counts, due, kept_refusals, removal
+from ..store import counts, due, events, kept_refusals, removal
 from ..store.database import Database
 from . import indexing
 
@@ -16,6 +16,7 @@ OVERDUE_AFTER = timedelta(minutes=10)
 #: How long an attempt may run before it is taken to hang.
 HUNG_AFTER = timedelta(minutes=1)
 _MOST_HUNG = 10
+_READ_IN_EACH_STATE = 5
 
 
 def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
@@ -39,6 +40,20 @@ def problems(database: Database, settings: Settings, sources: Sequence[str]) -> 
         )
         too_old = now() - _with_grace(KEPT_FOR)
         unpruned |= any(kept_refusals.any_older(connection, name, too_old) for name in sources)
+        kept_since = now() - settings.keep_payloads
+        unreadable = {
+            error.reason: error
+            for name in sources
+            for state in State
+            for error in events.unreadable_at_the_ends(
+                connection,
+                name,
+                state,
+                kept_since if state in FINISHED else None,
+                _READ_IN_EACH_STATE,
+            )
+        }
+    yield from map(str, unreadable.values())
     for name in sources:
         if dead := numbers[name, State.DEAD]:
             yield f"{name}: {counted(dead, 'dead event')}. Use `replay` or `discard`."

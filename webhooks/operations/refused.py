@@ -42,6 +42,9 @@ class Recovery:
         """Oldest first. A request is dropped only once all of its events are stored."""
         database = self.inbox.database
         for key, request in kept_refusals.oldest_first(database, self.selection.sources):
+            if isinstance(request, kept_refusals.Sealed):
+                yield StillRefused(request.source, request.received_at, str(request.error))
+                continue
             try:
                 arrivals = under_stored_ids(database, self._verified(request))
                 for arrival in arrivals:

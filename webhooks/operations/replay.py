@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from ..errors import InProgress
+from ..errors import InProgress, Unreadable
 from ..model.records import ERASED, Content, Origin, Record, State
 from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
@@ -44,7 +44,9 @@ def _without_running(record: Record, job: Job, dry_run: bool) -> Report | None:
     return Report(record, Verdict.WOULD_RUN, handlers=names) if dry_run else None
 
 
-def _report(record: Record, plan: Plan, result: Result | InProgress | None) -> Report:
+def _report(record: Record, plan: Plan, result: Result | InProgress | Unreadable | None) -> Report:
+    if isinstance(result, Unreadable):
+        return Report(record, Verdict.UNREADABLE, result.reason)
     if isinstance(result, InProgress):
         return busy(record)
     if result is None or result.record.pruned:

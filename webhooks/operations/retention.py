@@ -10,7 +10,7 @@ from ..model.settings import Settings
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
 from ..running.source import Source
-from ..store import backfills, events, kept_refusals, removal
+from ..store import backfills, erasure, events, kept_refusals, removal
 from ..store.database import Database
 from .erasing import drop_late_conflicts
 from .indexing import Indexer
@@ -54,7 +54,7 @@ def discard(database: Database, records: Iterable[Record]) -> Iterator[Report]:
 
 def _discard(database: Database, listed: Record) -> Report:
     with database.connect() as connection, connection.lock(listed.key):
-        record = events.load(connection, listed.key)
+        record = erasure.summary(connection, listed.key)
         if record is None:
             return Report(listed, Verdict.SKIPPED, "it is gone already")
         if record.state is State.CONFLICT:

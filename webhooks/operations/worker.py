@@ -1,6 +1,7 @@
 """Running the events that are due. Any number of workers may, on any hosts."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..errors import InProgress, WebhooksError
+from ..errors import InProgress, Unreadable, WebhooksError
 from ..model.backoff import backoff
 from ..model.logs import log
 from ..model.text import counted
@@ -33,6 +34,9 @@ _SECONDS_BETWEEN_BACKFILL_CHECKS = 10
 _SECONDS_BETWEEN_INDEXING = 5
 #: How long a worker that is stopping waits for a provider's answer.
 _SECONDS_FOR_A_FETCH = 2
+#: How long an event that cannot be read is left alone. Its row may be repaired meanwhile.
+_SECONDS_SET_ASIDE = 60
+_SECONDS_BETWEEN_COMPLAINTS = 600
 _TICK = 0.05
 
 
@@ -69,8 +73,11 @@ class Worker:
     failed: set[str] = field(default_factory=set)
     #: In a burst, the names of the sources whose backfill failed.
     failed_backfills: list[str] = field(default_factory=list)
+    #: The keys of events that this process could not read. They stay due.
+    unreadable: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._quiet_until: dict[str, float] = {}
         self._feed = Feed(self.sources.values())
         self._hands: list[_Hand] = []
         self._abandoned: list[threading.Thread] = []
@@ -171,11 +178,25 @@ class Worker:
             result = self.dispatcher.run(held, job)
         except InProgress:
             return
+        except Unreadable as error:
+            self._set_aside(job.key, error)
+            return
         except (SystemExit, asyncio.CancelledError):
             log.exception("A callback or a signal's receiver tried to end the worker")
             return
         if result and not hand.is_abandoned:
             self._note(result)
+
+    def _set_aside(self, key: str, error: Unreadable) -> None:
+        self._feed.set_aside(key, math.inf if self.burst else _SECONDS_SET_ASIDE)
+        with self._lock:
+            self.unreadable.add(key)
+            if time.monotonic() < self._quiet_until.get(error.reason, 0):
+                return
+            self._quiet_until[error.reason] = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+        log.error(
+            "%s It stays due, as do any others like it. `rekey --dry-run` counts them.", error
+        )
 
     def _note(self, result: Result) -> None:
         if result.changed:

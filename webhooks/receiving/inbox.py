@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
-from ..errors import InProgress, Unavailable
+from ..errors import InProgress, Unavailable, Unreadable
 from ..model.logs import fields, log
 from ..model.records import (
     FINISHED,
@@ -176,15 +176,20 @@ class Inbox:
         ]
         held.end_event()
         results = self.dispatcher.requeue_each if jobs[0].source.defer else self.dispatcher.run_each
+        unreadable = None
         for (arrival, _), result in zip(unfinished, results(held, jobs), strict=True):
             if result is None:
                 raise Unavailable(_VANISHED)
-            if isinstance(result, InProgress):
+            if isinstance(result, Unreadable):
+                unreadable = result  # the rest of the batch runs first
+            elif isinstance(result, InProgress):
                 yield arrival.key, self._busy(held.get(), arrival)
             elif not result.ran and result.record.state in FINISHED:
                 yield arrival.key, Receipt(Verdict.DUPLICATE, result.record.state)
             else:
                 yield arrival.key, _receipt(result)
+        if unreadable:
+            raise unreadable
 
     def _busy(self, connection: Connection, arrival: Arrival) -> Receipt:
         seen = events.glances(connection, [arrival.key]).get(arrival.key)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import islice
 
-from ..errors import InProgress
+from ..errors import InProgress, Unreadable
 from ..model.records import WAITING, Record, State, now
 from ..store import chaining, events
 from ..store.connection import Connection
@@ -43,7 +43,7 @@ class Dispatcher:
     def run(self, held: HeldConnection, job: Job) -> Result | None:
         """Run what the job's plan calls for. ``None`` if there is no such event.
 
-        Raises :class:`InProgress`.
+        Raises :class:`InProgress`, or :class:`Unreadable` before any attempt is counted.
         """
         with self.contexts.for_event():
             try:
@@ -55,7 +55,7 @@ class Dispatcher:
 
     def run_each(
         self, held: HeldConnection, jobs: Iterable[Job]
-    ) -> Iterator[Result | InProgress | None]:
+    ) -> Iterator[Result | InProgress | Unreadable | None]:
         """:meth:`run` for each, reading their rows a page at a time."""
         remaining = iter(jobs)
         while page := list(islice(remaining, _PAGE)):
@@ -68,7 +68,7 @@ class Dispatcher:
             for job in page:
                 try:
                     yield self.run(held, job)
-                except InProgress as refusal:
+                except (InProgress, Unreadable) as refusal:
                     yield refusal
 
     def first_attempt(
@@ -86,12 +86,12 @@ class Dispatcher:
 
     def requeue_each(
         self, held: HeldConnection, jobs: Iterable[Job]
-    ) -> Iterator[Result | InProgress | None]:
+    ) -> Iterator[Result | InProgress | Unreadable | None]:
         """For a deferred source: make dead or ignored events due, if a handler is left to run."""
         for job in jobs:
             try:
                 yield self._requeue(held.get(), job)
-            except InProgress as refusal:
+            except (InProgress, Unreadable) as refusal:
                 yield refusal
 
     def _requeue(self, connection: Connection, job: Job) -> Result | None:

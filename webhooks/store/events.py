@@ -1,7 +1,8 @@
 """Storing events and their progress. Each statement is built once, for speed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -76,16 +77,52 @@ def fetch(connection: Connection, keys: Sequence[str]) -> dict[str, rows.Fetched
     }
 
 
-def with_content(database: Database, listed: Iterable[Record]) -> Iterator[Record]:
-    """The records read again, whole, a few at a time."""
+def with_content(
+    database: Database,
+    listed: Iterable[Record],
+    skip: Callable[[Unreadable], None] | None = None,
+) -> Iterator[Record]:
+    """The records read again, whole, a few at a time.
+
+    One that cannot be read raises :class:`Unreadable`, unless there is a ``skip`` to be told.
+    """
+
+    @contextmanager
+    def skipping() -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            if skip is None:
+                raise
+            skip(error)
+
     remaining = iter(listed)
     while keys := [record.key for record in islice(remaining, _WHOLE_ROWS_A_STATEMENT)]:
         with database.reading() as connection:
             found = {row.event_key: row for row in connection.read(_LOAD_MANY, {"keys": keys})}
-            packed = {key: rows.all_pieces(connection, row) for key, row in found.items()}
+            packed = {}
+            for key, row in found.items():
+                with skipping():
+                    packed[key] = rows.all_pieces(connection, row)
         # Inflated one by one, since each may be many megabytes.
-        for key in filter(found.__contains__, keys):
-            yield rows.whole(database.keyring, found[key], packed[key])
+        for key in filter(packed.__contains__, keys):
+            with skipping():
+                yield rows.whole(database.keyring, found[key], packed[key])
+
+
+def unreadable_at_the_ends(
+    connection: Connection, source: str, state: State, since: datetime | None, most: int
+) -> Iterator[Unreadable]:
+    """Tries the oldest and the newest events in a state, where a retired or a new key shows."""
+    time = events.c.received_at
+    query = sa.select(events).where(events.c.source == source, events.c.state == state.value)
+    for order in (time, time.desc()):
+        some = query.where(time >= since) if since else query
+        for row in connection.read(some.order_by(order).limit(most)):
+            try:
+                rows.whole(connection.keyring, row, rows.all_pieces(connection, row))
+            except Unreadable as error:
+                yield error
 
 
 def add(connection: Connection, record: Record, *, durable: bool = True) -> bool:

@@ -6,10 +6,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from ..errors import Unreadable
 from ..model.records import now
 from ..model.refusals import KEPT_FOR, MAX_KEPT_BYTES, KeptRequest
 from .connection import Connection
@@ -18,6 +19,14 @@ from .encryption import Keyring, Place, damaged
 from .tables import kept_refusals as kept
 
 _KEYS_A_STATEMENT = 500
+
+
+class Sealed(NamedTuple):
+    """A kept request that cannot be read."""
+
+    source: str
+    received_at: datetime
+    error: Unreadable
 
 
 def place(key: str, source: str) -> Place:
@@ -86,7 +95,9 @@ def count(connection: Connection, source: str) -> int:
     return int(connection.read(query)[0][0])
 
 
-def oldest_first(database: Database, sources: Iterable[str]) -> Iterator[tuple[str, KeptRequest]]:
+def oldest_first(
+    database: Database, sources: Iterable[str]
+) -> Iterator[tuple[str, KeptRequest | Sealed]]:
     """With their keys. One is in memory at a time, and no connection is held in between."""
     listing = sa.select(kept.c.request_key).where(kept.c.source.in_(sources), _is_live())
     with database.connect() as connection:
@@ -95,7 +106,10 @@ def oldest_first(database: Database, sources: Iterable[str]) -> Iterator[tuple[s
         with database.connect() as connection:
             found = connection.read(sa.select(kept).where(kept.c.request_key == key))
         for row in found:
-            yield key, to_request(database.keyring, row)
+            try:
+                yield key, to_request(database.keyring, row)
+            except Unreadable as error:
+                yield key, Sealed(row.source, row.received_at, error)
 
 
 def _is_live() -> sa.ColumnElement[bool]:

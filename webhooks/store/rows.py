@@ -12,7 +12,7 @@ from ..errors import Unreadable
 from ..model.credentials import storable
 from ..model.records import Content, Failure, Origin, Outcome, Record, State
 from .connection import Connection
-from .encryption import NO_KEYS, Keyring, Place, damaged, is_encrypted
+from .encryption import Keyring, Place, damaged, is_encrypted
 from .tables import events, pieces
 
 # Far below MySQL's packet limit, even after a driver has doubled it by escaping.
@@ -117,7 +117,7 @@ def all_pieces(connection: Connection, row: Any) -> bytes | None:
 
 def whole(keyring: Keyring, row: Any, packed: bytes | None) -> Record:
     with naming(row):
-        return to_record(row, unpack(packed), keyring)
+        return to_record(row, unpack(packed), keyring=keyring)
 
 
 def unpack(packed: bytes | None) -> Content | None:
@@ -147,6 +147,12 @@ def progress(record: Record) -> dict[str, Any]:
     }
 
 
+def stored_defect(keyring: Keyring, record: Record) -> str | None:
+    if not record.defect or record.erased:  # a delivery reads that mark without decrypting
+        return record.defect
+    return keyring.encrypt_text(record.defect, defect_place(record.key))
+
+
 def to_row(keyring: Keyring, record: Record, content: bytes | None) -> dict[str, Any]:
     return {
         "event_key": record.key,
@@ -174,7 +180,7 @@ def origin_of(stored: str | None) -> Origin | None:
     return None if stored is None else Origin(stored)
 
 
-def to_record(row: Any, content: Content | None = None, keyring: Keyring = NO_KEYS) -> Record:
+def to_record(row: Any, content: Content | None = None, *, keyring: Keyring) -> Record:
     column = row._asdict()
     defect = column["defect"]
     return Record(

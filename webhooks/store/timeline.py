@@ -1,11 +1,15 @@
 """Putting any number of events in order of time, in constant memory."""
 
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Generic, TypeVar
 
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+_NONCE_BYTES = 12
 T = TypeVar("T")
 
 
@@ -17,6 +21,8 @@ class Timeline(Generic[T]):
     """
 
     def __init__(self) -> None:
+        # The items hold payloads, so they reach the disk under a key that is only in memory.
+        self._cipher = AESGCM(AESGCM.generate_key(256))
         self._file = sqlite3.connect("")
         self._run("PRAGMA temp_store = FILE")
         self._run("CREATE TABLE items (time REAL, batch INTEGER, item BLOB)")
@@ -31,7 +37,9 @@ class Timeline(Generic[T]):
         times = []
         for time, item in items:
             times.append(time.timestamp())
-            row = (times[-1], self._batches, pickle.dumps(item))
+            nonce = os.urandom(_NONCE_BYTES)
+            encrypted = nonce + self._cipher.encrypt(nonce, pickle.dumps(item), None)
+            row = (times[-1], self._batches, encrypted)
             self._run("INSERT INTO items VALUES (?, ?, ?)", *row)
         if times:
             span = min(times), max(times)
@@ -45,7 +53,7 @@ class Timeline(Generic[T]):
         order = f"time, batch {'DESC' if backward else 'ASC'}"
         self._run(f"CREATE INDEX in_order ON items ({order})")
         for (item,) in self._run(f"SELECT item FROM items ORDER BY {order}, rowid"):
-            yield pickle.loads(item)
+            yield pickle.loads(self._cipher.decrypt(item[:_NONCE_BYTES], item[_NONCE_BYTES:], None))
 
     def close(self) -> None:
         self._file.close()

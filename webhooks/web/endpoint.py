@@ -9,7 +9,14 @@ from urllib.parse import quote
 from flask import Request, abort, request
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from ..errors import CallbackFailed, ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from ..errors import (
+    CallbackFailed,
+    ConfigurationError,
+    InvalidSignature,
+    NotAnEvent,
+    Unavailable,
+    Unreadable,
+)
 from ..model.credentials import Secret, bare_url, forget_locals, masked
 from ..model.events import Headers
 from ..model.logs import fields, log
@@ -104,6 +111,8 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
         refusal = Refusal(500, str(error), error=error.__cause__)
     except ConfigurationError as error:
         refusal = Refusal(503, "the receiver is not set up", str(error))
+    except Unreadable as error:
+        refusal = Refusal(503, "the stored event cannot be read", str(error))
     except DATABASE_ERRORS as error:
         refusal = Refusal(503, "the database is unavailable", describe(error))
     return _refuse(runtime, source, refusal)

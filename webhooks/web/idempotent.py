@@ -14,7 +14,7 @@ from flask import Response, current_app, request
 from werkzeug.datastructures import FileStorage
 from werkzeug.exceptions import HTTPException
 
-from ..errors import Conflict, InProgress, Unavailable
+from ..errors import Conflict, InProgress, Unavailable, Unreadable
 from ..model.events import digest
 from ..model.logs import log
 from ..model.records import KeyKind
@@ -79,6 +79,8 @@ class Guard:
             if call.began and not isinstance(error, Unavailable):
                 raise  # the view raised it, so the app's error handlers deal with it
             log.error("An idempotent view was refused with 503: %s", describe(error))
+            if isinstance(error, Unreadable):
+                return response(unavailable("A stored result cannot be read."))
             return response(unavailable("The database is unavailable."))
         return _restore(done.result) if done.is_repeat else call.answer
 
