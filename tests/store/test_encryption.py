@@ -15,12 +15,14 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from webhooks import ConfigurationError, WebhooksError
 from webhooks.dashboard import Dashboard
+from webhooks.model.records import ERASED
 from webhooks.model.settings import Settings
+from webhooks.operations.worker import Worker
 from webhooks.providers import GoCardless
 from webhooks.store import backfills, counts, rekeying, tables
 from webhooks.store.timeline import Timeline
 
-from ..support.servers import process
+from ..support.servers import at_once, process
 from ..support.shop import stripe_event, stripe_headers
 from ..support.traces import traces
 
@@ -187,6 +189,28 @@ def test_rekey_passes_over_a_row_in_use_and_says_so(keyed, monkeypatch):
     assert shop.cli("rekey").exit_code == 0
 
 
+def test_rekey_beside_a_worker_and_deliveries_repeats_and_loses_nothing(keyed, monkeypatch):
+    monkeypatch.setattr(rekeying, "ROWS_A_BATCH", 3)
+    old, shop = keyed(OLD, defer=True), keyed(NEW, OLD, defer=True)
+    ids = [f"evt_{number}" for number in range(40)]
+    for event_id in ids[:30]:
+        old.deliver(id=event_id)
+
+    def work():
+        with shop.app.app_context():
+            runtime = shop.hooks._runtime()
+            Worker(runtime.dispatcher, runtime.sources, burst=True).run(2)
+
+    def rekey():
+        with shop.app.app_context():
+            return list(rekeying.rekey(database_of(shop)))
+
+    at_once([work, rekey, lambda: [shop.deliver(id=event_id) for event_id in ids[30:]]])
+    assert shop.cli("rekey").exit_code == keyed(NEW).cli("work", "--burst").exit_code == 0
+    assert sorted(shop.effects()) == sorted(ids)
+    assert {each["attempts"] for each in shop.json("list", "--limit", "0")} == {1}
+
+
 def test_a_worker_without_the_key_goes_on_and_counts_no_attempt(keyed, caplog):
     old, new = keyed(OLD, defer=True), keyed(NEW, defer=True)
     new.deliver(id="first")
@@ -255,7 +279,7 @@ def test_an_erased_event_stays_erased_through_rekey_and_an_export(keyed):
         connection.execute(sa.delete(tables.events))
     shop.cli("replay", "--file", "-", input=exported)
     shop.deliver(stripe_event(name=NAME, other="content"))
-    assert shop.show()["erased"]
+    assert column(shop, "defect", "evt_1") == ERASED
     assert shop.show()["conflicts"] == []
 
 
