@@ -372,6 +372,8 @@ def test_an_erased_event_is_shown_and_exported_as_such(lite, make_shop, tmp_path
     copy = make_shop(f"sqlite:///{tmp_path}/copy.db", **config)
     copy.ledger()
     assert copy.cli("replay", "--file", "-", input=export).exit_code == 0
+    if keys:
+        assert copy.cli("rekey").exit_code == 0
     assert post(copy, hers(amount=2)) == 200
     assert (erased(copy), copy.show()["conflicts"]) == ({"evt_1"}, [])
 
