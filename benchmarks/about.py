@@ -128,6 +128,8 @@ def main():
         running_release(next(iter(RELEASES))) as released,
     ):
         runner = toolkit(url).test_cli_runner()
+        # Connecting switches SQLite to WAL, which fails if it happens while the release writes.
+        timed(runner, "migrate", "--sql")
         released.open(url)
         released.cli("migrate")
         fill(url, options.events, payload_of=payload)
