@@ -95,9 +95,8 @@ def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     """Exit with 1 if anything needs a person.
 
     That is: a source that refuses its deliveries or has gone silent, dead or overdue events,
-    events that cannot be decrypted,
-    conflicts, a failed backfill, overdue pruning, an outdated schema, a missing CSRF exemption or
-    too short a WEBHOOKS_KEEP_IDS.
+    events that cannot be decrypted, conflicts, a failed backfill, overdue pruning, an outdated
+    schema, a missing CSRF exemption or too short a WEBHOOKS_KEEP_IDS.
     """
     sources = sources_named(runtime, source)
     problems = [*runtime.settings.problems(), *_csrf_problems(runtime)]

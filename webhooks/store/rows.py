@@ -147,12 +147,6 @@ def progress(record: Record) -> dict[str, Any]:
     }
 
 
-def stored_defect(keyring: Keyring, record: Record) -> str | None:
-    if not record.defect or record.erased:  # a delivery reads that mark without decrypting
-        return record.defect
-    return keyring.encrypt_text(record.defect, defect_place(record.key))
-
-
 def to_row(keyring: Keyring, record: Record, content: bytes | None) -> dict[str, Any]:
     return {
         "event_key": record.key,
