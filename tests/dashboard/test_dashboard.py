@@ -158,7 +158,9 @@ def test_everything_is_closed_unless_authorize_returns_true(lite, refusal):
     fields = forms(client.get("/admin/"))[0][2]
     verdict = refusal
     answers = [client.open(path, method=method, data=fields) for method, path in routes(lite)]
-    assert [it.status_code for it in answers] == [getattr(refusal, "status_code", 403)] * 8
+    assert [it.status_code for it in answers] == [getattr(refusal, "status_code", 403)] * len(
+        answers
+    )
     assert lite.states() == {"evt_1": "failed"}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flask import Blueprint, Response, abort, redirect, request, url_for
+from flask import Blueprint, abort, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
@@ -11,17 +11,14 @@ from ..blueprint import Webhooks
 from ..errors import ConfigurationError
 from ..model.events import event_key, is_key
 from ..model.logs import log
-from ..model.records import UNFINISHED, Record, Selection, State
+from ..model.records import Record, Selection, State
 from ..operations import retention
-from ..operations.export_format import export_line
-from ..operations.history import difference, history_of, pretty_payload
 from ..store import counts, events, search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from . import access, actions, listing, overview
+from . import access, actions, overview
+from .event_pages import EventPages
 from .rendering import render
-
-_MAX_SHOWN_CHARACTERS = 100_000
 
 
 class Dashboard(Blueprint):
@@ -37,9 +34,7 @@ class Dashboard(Blueprint):
         self._runtime = hooks._runtime
         access.require_authorization(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
-        self.add_url_rule("/events", "events", self._events)
-        self.add_url_rule("/events/<key>", "event", self._event)
-        self.add_url_rule("/events/<key>/download", "download", self._download)
+        EventPages(self._runtime, self._page).add_to(self)
         self.add_url_rule("/events/<key>/replay", "replay", self._replay, methods=["POST"])
         self.add_url_rule("/events/<key>/discard", "discard", self._discard, methods=["POST"])
         self.add_url_rule(
@@ -68,39 +63,6 @@ class Dashboard(Blueprint):
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown
         )
-
-    def _events(self) -> ResponseReturnValue:
-        runtime, before = self._runtime(), request.args.get("before", "")
-        filters = {name: value for name in listing.FILTERS if (value := request.args.get(name))}
-        form = {"filters": filters, "sources": list(runtime.sources), "before": before}
-        try:
-            records, older = listing.page(runtime, filters, before)
-        except ValueError as error:
-            return self._page("events", records=[], older="", error=str(error), **form), 400
-        return self._page("events", records=records, older=older, error=None, **form)
-
-    def _event(self, key: str) -> ResponseReturnValue:
-        record = self._require(key)
-        if record.state is State.CONFLICT and (first := self._find(_first_key(record))):
-            return redirect(url_for(".event", key=first.key, _anchor="conflicts"))
-        history = history_of(self._runtime().database, key) or abort(404)
-        record, payload = history.record, pretty_payload(history.record)
-        return self._page(
-            "event",
-            record=record,
-            failures=history.failures,
-            conflicts=[(each, difference(record, each)) for each in history.conflicts],
-            payload=payload[:_MAX_SHOWN_CHARACTERS].splitlines(),
-            payload_is_cut=len(payload) > _MAX_SHOWN_CHARACTERS,
-            is_unfinished=record.state in UNFINISHED,
-        )
-
-    def _download(self, key: str) -> Response:
-        found = events.with_content(self._runtime().database, [self._require(key)])
-        # The file is named by the event's key, because an ID may hold any character.
-        headers = {"Content-Disposition": f"attachment; filename=event-{key[-12:]}.jsonl"}
-        line = export_line(next(found, None) or abort(404))
-        return Response(f"{line}\n", mimetype="application/x-ndjson", headers=headers)
 
     def _replay(self, key: str) -> ResponseReturnValue:
         report = actions.replay(self._runtime(), self._require(key))
