@@ -2,50 +2,67 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import takewhile
-from typing import NamedTuple
 
-from ..model.records import Record, Selection
-from ..model.text import counted
+from flask import Blueprint, abort, request, url_for
+from flask.typing import ResponseReturnValue
+
+from ..model.events import event_key, is_key
+from ..model.records import Record, Selection, State
 from ..model.verdicts import Report
+from ..operations import retention
 from ..operations.replay import replay_each
 from ..running.plans import replay_plan
 from ..runtime import Runtime
-from ..store import counts, search
+from ..store import counts, events, search
+from . import notices
 
 # One request must end well within a server's timeout.
 _SECONDS_A_PRESS = 10
 _EVENTS_A_PRESS = 500
 
-# A notice travels in the URL as counts alone, so no link can put words on the page.
-_SENTENCES = {
-    "ran": "{} replayed.",
-    "failed": "{} failed again.",
-    "busy": "{} left alone: someone else is running it right now.",
-    "pruned": "{} could not run: the payload has been pruned.",
-    "unreadable": "{} could not be read: an encryption key is missing, or the row was altered.",
-    "skipped": "{} had nothing left to do.",
-    "discarded": "{} discarded.",
-    "cleared": "{} cleared of a conflict.",
-    "left": "At least {} still to go: press Replay again, or use the command line.",
-}
-_TROUBLE = ("failed", "busy", "pruned", "unreadable", "left")
 
+class Buttons:
+    """The routes that change events."""
 
-class Notice(NamedTuple):
-    text: str
-    is_trouble: bool
+    def __init__(self, runtime: Callable[[], Runtime]) -> None:
+        self._runtime = runtime
 
+    def add_to(self, blueprint: Blueprint) -> None:
+        for path, view in (
+            ("/events/<key>/replay", self.replay),
+            ("/events/<key>/discard", self.discard),
+            ("/events/<key>/replay-alike", self.replay_alike),
+        ):
+            blueprint.add_url_rule(path, view_func=view, methods=["POST"])
 
-def notice(arguments: Mapping[str, str]) -> Notice | None:
-    found = {
-        result: int(count[:9])
-        for result in _SENTENCES
-        if (count := arguments.get(result, "")).isdecimal()
-    }
-    text = " ".join(_SENTENCES[result].format(counted(n, "event")) for result, n in found.items())
-    return Notice(text, any(result in found for result in _TROUBLE)) if found else None
+    def replay(self, key: str) -> ResponseReturnValue:
+        report = replay(self._runtime(), self._find(key) or abort(404))
+        return notices.report(url_for(".event", key=key), tally([report]))
+
+    def discard(self, key: str) -> ResponseReturnValue:
+        record = self._find(key) or abort(404)
+        results = tally(retention.discard(self._runtime().database, [record]))
+        first = self._find(event_key(record.source, record.tenant, record.id))
+        url = url_for(".event", key=first.key) if first else url_for(".overview")
+        return notices.report(url, results)
+
+    def replay_alike(self, key: str) -> ResponseReturnValue:
+        """Replay every event whose handler failed with the same error as this event's."""
+        runtime, record = self._runtime(), self._find(key) or abort(404)
+        handler = request.form["handler"]
+        with runtime.database.connect() as connection:
+            failures = [it for it in events.failures_of(connection, key) if it.handler == handler]
+        if not failures:  # it has succeeded since the page was shown
+            return notices.report(url_for(".overview"), {"skipped": 1})
+        cause = counts.Cause(record.source, handler, failures[0].cause)
+        return notices.report(url_for(".overview"), replay_group(runtime, cause))
+
+    def _find(self, key: str) -> Record | None:
+        runtime = self._runtime()
+        selection = Selection(sources=tuple(runtime.sources), keys=(key,), states=tuple(State))
+        return search.oldest(runtime.database, selection) if is_key(key) else None
 
 
 def tally(reports: Iterable[Report]) -> Counter[str]:

@@ -1,9 +1,9 @@
 """The dashboard's routes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from flask import Blueprint, abort, redirect, request, url_for
+from flask import Blueprint, abort, request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import NotFound
 
@@ -12,11 +12,10 @@ from ..errors import ConfigurationError
 from ..model.events import event_key, is_key
 from ..model.logs import log
 from ..model.records import Record, Selection, State
-from ..operations import retention
-from ..store import counts, events, search
+from ..store import search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from . import access, actions, overview
+from . import access, actions, notices, overview
 from .event_pages import EventPages
 from .rendering import render
 
@@ -35,17 +34,13 @@ class Dashboard(Blueprint):
         access.require_authorization(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
         EventPages(self._runtime, self._page).add_to(self)
-        self.add_url_rule("/events/<key>/replay", "replay", self._replay, methods=["POST"])
-        self.add_url_rule("/events/<key>/discard", "discard", self._discard, methods=["POST"])
-        self.add_url_rule(
-            "/events/<key>/replay-alike", "replay_alike", self._replay_alike, methods=["POST"]
-        )
+        actions.Buttons(self._runtime).add_to(self)
         self.register_error_handler(NotFound, self._not_found)
         for kind in (*DATABASE_ERRORS, ConfigurationError):
             self.register_error_handler(kind, self._unavailable)
 
     def _page(self, template: str, **context: Any) -> str:
-        return render(template, notice=actions.notice(request.args), states=list(State), **context)
+        return render(template, notice=notices.take(), states=list(State), **context)
 
     def _overview(self) -> str:
         runtime, asked = self._runtime(), request.args.get("range", "")
@@ -62,31 +57,6 @@ class Dashboard(Blueprint):
         providers = {name: type(source.provider).__name__ for name, source in sources.items()}
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown
-        )
-
-    def _replay(self, key: str) -> ResponseReturnValue:
-        report = actions.replay(self._runtime(), self._require(key))
-        return _report(actions.tally([report]), key)
-
-    def _discard(self, key: str) -> ResponseReturnValue:
-        record = self._require(key)
-        results = actions.tally(retention.discard(self._runtime().database, [record]))
-        remains = self._find(_first_key(record))
-        return _report(results, remains.key if remains else None)
-
-    def _replay_alike(self, key: str) -> ResponseReturnValue:
-        """Replay every event whose handler failed with the same error as this event's."""
-        runtime, source, handler = (
-            self._runtime(),
-            self._require(key).source,
-            request.form["handler"],
-        )
-        with runtime.database.connect() as connection:
-            failures = [it for it in events.failures_of(connection, key) if it.handler == handler]
-        if not failures:  # it has succeeded since the page was shown
-            return _report({"skipped": 1})
-        return _report(
-            actions.replay_group(runtime, counts.Cause(source, handler, failures[0].cause))
         )
 
     def _find(self, key: str) -> Record | None:
@@ -109,8 +79,3 @@ class Dashboard(Blueprint):
 def _first_key(record: Record) -> str:
     """The key of the original event, even if ``record`` is one of its conflicts."""
     return event_key(record.source, record.tenant, record.id)
-
-
-def _report(results: Mapping[str, Any], key: str | None = None) -> ResponseReturnValue:
-    url = url_for(".event", key=key, **results) if key else url_for(".overview", **results)
-    return redirect(url, 303)

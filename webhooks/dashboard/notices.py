@@ -1,0 +1,89 @@
+"""The notice that says what a button did.
+
+It travels to the next page in a cookie, which that page deletes, so it appears once and no link
+can bring it about. The cookie is not signed, so it holds only counts and the name of a handler
+that the app has. The words are all here.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlencode
+
+from flask import Response, after_this_request, current_app, redirect, request, url_for
+from werkzeug.wrappers import Response as BaseResponse
+
+from ..model.text import counted
+from ..runtime import runtimes
+
+_COOKIE = "webhooks_notice"
+_SECONDS_TO_ARRIVE = 120
+
+
+class Notice(NamedTuple):
+    text: str
+    is_trouble: bool = False
+
+
+# By result, which is most often a verdict. A sentence may use {events}, {number} and {handler}.
+_SENTENCES = {
+    "ran": Notice("{events} replayed."),
+    "failed": Notice("{events} failed again.", True),
+    "busy": Notice("{events} left alone: someone else is running it right now.", True),
+    "pruned": Notice("{events} could not run: the payload has been pruned.", True),
+    "unreadable": Notice(
+        "{events} could not be read: an encryption key is missing, or the row was altered.", True
+    ),
+    "skipped": Notice("{events} had nothing left to do."),
+    "discarded": Notice("{events} discarded."),
+    "cleared": Notice("{events} cleared of a conflict."),
+    "left": Notice(
+        "At least {events} still to go: press Replay again, or use the command line.", True
+    ),
+}
+
+
+def report(url: str, results: Mapping[str, int], handler: str = "") -> BaseResponse:
+    """Answer a POST: go to ``url``, which shows a sentence for each of ``results``."""
+    response = redirect(url, 303)
+    response.set_cookie(
+        _COOKIE,
+        urlencode({**results, "handler": handler}),
+        max_age=_SECONDS_TO_ARRIVE,
+        path=url_for(".overview"),
+        secure=request.is_secure,
+        httponly=True,
+        samesite="Lax",
+    )
+    return response
+
+
+def take() -> Notice | None:
+    """The notice that waits for this page, if any."""
+    if _COOKIE not in request.cookies:
+        return None
+    after_this_request(_forget)
+    told = dict(parse_qsl(request.cookies[_COOKIE]))
+    handler = told["handler"] if _is_a_handler(told.get("handler", "")) else "The handler"
+    found = [
+        (sentence, int(count[:9]))
+        for result, sentence in _SENTENCES.items()
+        if (count := told.get(result, "")).isdecimal()
+    ]
+    text = " ".join(
+        sentence.text.format(events=counted(n, "event"), number=f"{n:,}", handler=handler)
+        for sentence, n in found
+    )
+    return Notice(text, any(sentence.is_trouble for sentence, _ in found)) if found else None
+
+
+def _forget(response: Response) -> Response:
+    response.delete_cookie(_COOKIE, path=url_for(".overview"))
+    return response
+
+
+def _is_a_handler(name: str) -> bool:
+    return any(
+        name in source.handlers.by_name
+        for runtime in runtimes(current_app).values()
+        for source in runtime.sources.values()
+    )
