@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 
 import pytest
 import sqlalchemy as sa
-from cryptography.fernet import Fernet
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
@@ -26,7 +25,7 @@ from ..support.servers import at_once, process
 from ..support.shop import stripe_event, stripe_headers
 from ..support.traces import traces
 
-OLD, NEW = Fernet.generate_key().decode(), Fernet.generate_key().decode()
+OLD, NEW = (base64.urlsafe_b64encode(bytes(range(n, n + 32))).decode() for n in (0, 32))
 NAME = "ada-lovelace"
 BULK = base64.b64encode(random.Random(0).randbytes(1_200_000)).decode()
 MISSING, ALTERED = "not in this process's WEBHOOKS_ENCRYPTION_KEYS", "has been altered"
