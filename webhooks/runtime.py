@@ -3,12 +3,14 @@
 import os
 import re
 import threading
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from flask import Flask, has_request_context
+from flask.globals import app_ctx
 
 from .errors import ConfigurationError
 from .host.database import listen_early, open_database
@@ -22,7 +24,7 @@ from .receiving.inbox import Inbox
 from .receiving.tally import Tally
 from .running.attempt import Surroundings
 from .running.dispatch import Dispatcher
-from .running.jobs import Contexts
+from .running.jobs import Contexts, Globals
 from .running.notify import Notifier
 from .running.source import Source, usable_secrets
 from .store.database import Database
@@ -55,7 +57,9 @@ class Runtime:
                 if self._inbox is None:
                     database = open_database(self.app, self._db, self.settings)
                     app = self.app
-                    contexts = Contexts(self._event_context, app.app_context, has_request_context)
+                    contexts = Contexts(
+                        self._event_context, app.app_context, has_request_context, _copy_of_g
+                    )
                     around = Surroundings(database, self.settings, Notifier(app), contexts)
                     self._inbox = Inbox(database, Dispatcher(around))
         return self._inbox
@@ -83,11 +87,22 @@ class Runtime:
         route = f"{self._mounted_as}.{route_of(source)}"
         return urlsplit(self.app.url_map.bind("").build(route, {"tenant": tenant})).path
 
-    def _event_context(self) -> AbstractContextManager[object]:
-        if has_request_context():
-            return nullcontext()
+    def _event_context(self, wanted: Globals) -> AbstractContextManager[object]:
+        if has_request_context() and wanted is not Globals.FRESH:
+            return _copy_of_g() if wanted is Globals.COPIED else nullcontext()
         self.database.commit_open_session()  # a new context would hide it from us
         return self.app.app_context()
+
+
+@contextmanager
+def _copy_of_g() -> Iterator[None]:
+    # The app context stays, because the app's session belongs to it.
+    original = app_ctx.g
+    app_ctx.g = copy(original)
+    try:
+        yield
+    finally:
+        app_ctx.g = original
 
 
 def runtimes(app: Flask) -> dict[object, Runtime]:

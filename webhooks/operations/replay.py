@@ -7,7 +7,7 @@ from ..errors import InProgress, Unreadable
 from ..model.records import ERASED, Content, Origin, Record, State
 from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
-from ..running.jobs import Job
+from ..running.jobs import Globals, Job
 from ..running.plans import Plan
 from ..running.source import Source
 from ..running.transitions import Result
@@ -26,7 +26,10 @@ def replay_each(
     """``records`` are from a listing. ``spares``, by key, stand in for pruned payloads."""
     remaining = iter(records)
     while page := list(islice(remaining, _PAGE)):
-        jobs = [Job(sources[it.source], it.key, plan, (spares or {}).get(it.key)) for it in page]
+        jobs = [
+            Job(sources[it.source], it.key, plan, (spares or {}).get(it.key), Globals.FRESH)
+            for it in page
+        ]
         reports = [_without_running(*each, dry_run) for each in zip(page, jobs, strict=True)]
         to_run = [job for job, report in zip(jobs, reports, strict=True) if report is None]
         with dispatcher.hold() as held:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from ..model.records import (
 from ..model.redaction import comparable
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
-from ..running.jobs import Job
+from ..running.jobs import Globals, Job
 from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
 from ..running.transitions import Result
@@ -88,7 +89,9 @@ class Inbox:
             if arrival.key not in seen and new.setdefault(arrival.key, arrival) is arrival:
                 if arrival.source.accept:
                     held.release()  # it may query the database
-                arrival.first_record()
+                shares_g = arrival.source.accept and len(arrivals) > 1
+                with self.dispatcher.contexts.on_a_copy() if shares_g else nullcontext():
+                    arrival.first_record()
         stored = self._store(held.get(), list(new.values()), may_run) if new else {}
         if beaten_to_it := [key for key in new if key not in stored]:
             seen |= events.glances(held.get(), beaten_to_it)
@@ -140,7 +143,8 @@ class Inbox:
                 firsts.setdefault(arrival.key, (arrival, receipt))
         settled = {key: receipt for key, (_, receipt) in firsts.items()}
         if unfinished := [pair for pair in firsts.values() if _needs_running(*pair)]:
-            settled |= self._resume(held, unfinished)
+            g = Globals.KEPT if len(arrivals) == 1 else Globals.COPIED
+            settled |= self._resume(held, unfinished, g)
         for arrival, receipt in zip(arrivals, admitted, strict=True):
             if receipt.verdict is Verdict.CONFLICT:
                 yield receipt
@@ -162,7 +166,7 @@ class Inbox:
         return True
 
     def _resume(
-        self, held: HeldConnection, unfinished: list[tuple[Arrival, Receipt]]
+        self, held: HeldConnection, unfinished: list[tuple[Arrival, Receipt]], g: Globals
     ) -> Iterator[tuple[str, Receipt]]:
         """By key, for events that are stored already and have handlers left to run."""
         jobs = [
@@ -171,6 +175,7 @@ class Inbox:
                 it.key,
                 REDELIVERY,
                 it.record().content if was.state in FINISHED else None,
+                g,
             )
             for it, was in unfinished
         ]

@@ -45,7 +45,7 @@ class Dispatcher:
 
         Raises :class:`InProgress`, or :class:`Unreadable` before any attempt is counted.
         """
-        with self.contexts.for_event():
+        with self.contexts.for_event(job.g):
             try:
                 connection = held.get()
                 with connection.lock(job.key):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..errors import Unreadable
@@ -17,13 +18,26 @@ from .source import Source
 from .transitions import Result
 
 
+class Globals(Enum):
+    """Which ``flask.g`` an event gets during a request. Outside one, it always gets a fresh one."""
+
+    #: The request's own, for a request that delivers one event.
+    KEPT = auto()
+    #: A copy of the request's. The session is the same, and nothing is torn down.
+    COPIED = auto()
+    #: That of a new app context, for a request that is not the event's.
+    FRESH = auto()
+
+
 class Contexts(NamedTuple):
     """What running handlers needs of the web framework."""
 
     #: Gives one event the context in which its handlers expect to run.
-    for_event: Callable[[], AbstractContextManager[object]]
+    for_event: Callable[[Globals], AbstractContextManager[object]]
     for_thread: Callable[[], AbstractContextManager[object]]
     in_request: Callable[[], bool]
+    #: Undoes what the code inside it sets on ``flask.g``.
+    on_a_copy: Callable[[], AbstractContextManager[object]]
 
 
 class Opening(NamedTuple):
@@ -40,6 +54,7 @@ class Job:
     plan: Plan
     #: Stands in for a pruned payload.
     spare: Content | None = None
+    g: Globals = Globals.COPIED
     #: Its row, if that was read with others. It may have changed since.
     fetched: Fetched | None = None
     #: Set if the event before it has counted its attempt, in that event's last commit.
