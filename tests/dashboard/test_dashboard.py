@@ -6,7 +6,7 @@ import pytest
 from flask import redirect
 from flask_wtf import CSRFProtect
 
-from webhooks.dashboard import Dashboard, actions, listing, overview
+from webhooks.dashboard import Dashboard, group_replay, groups, listing, overview
 
 from ..support.shop import days_ago, fail, stripe_event
 
@@ -67,24 +67,24 @@ def test_the_overview_groups_failures_and_replays_a_group(shop):
     assert "Oldest unfinished ord_1 failed from stripe, received 3 days ago" in shown
     assert "now 2 failed 1 done" in shown
     assert "now 3 failed 1 done" in text_of(client.get("/admin/?range=7d"))
-    assert "2 events LookupError: no order ord_2 credit on stripe" in shown
+    assert "2 events LookupError: no order ord_2 LookupError: no order ord_1 credit on" in shown
     assert "1 event KeyError: 'amount'" in shown
     assert "2 events failed again." in press(client, "/admin/", "Replay")
     fixed = True
-    assert "2 events replayed." in press(client, "/admin/", "Replay")
+    assert "credit succeeded for 2 events." in press(client, "/admin/", "Replay")
     assert (shop.effects(), shop.show("odd")["attempts"]) == (["fine", "ord_1", "ord_2"], 1)
 
 
 def test_what_is_cut_short_for_speed_says_so(shop, monkeypatch):
     monkeypatch.setattr(overview, "COUNT_CAP", 2)
-    monkeypatch.setattr(overview, "GROUP_CAP", 2)
-    monkeypatch.setattr(actions, "_EVENTS_A_PRESS", 3)
+    monkeypatch.setattr(groups, "GROUP_CAP", 2)
+    monkeypatch.setattr(group_replay, "_EVENTS_A_PRESS", 3)
     shop.ledger()
     client = mount(shop)
     fail(shop, *"abcd")
     shown = text_of(client.get("/admin/"))
     assert all(part in shown for part in ("Failed 2+", "goes back 2 events", "newest 2 failed"))
-    assert "3 events replayed. At least 1 event still to go" in press(client, "/admin/", "Replay")
+    assert "for 3 events. 1 event still to go" in press(client, "/admin/", "Replay")
 
 
 def test_filters_stay_in_the_url_from_page_to_page(shop, monkeypatch):
@@ -131,9 +131,9 @@ def test_one_event_with_its_conflict_and_its_actions(shop):
     assert "Traceback (most recent call last)" in page.text
     assert re.findall(r"<(del|ins)>.*?: (\d)<", page.text) == [("del", "1"), ("ins", "2")]
     assert client.get(f"{path}/download").text == shop.cli("export").stdout
-    assert "1 event cleared of a conflict." in press(client, path, "Discard conflict")
-    assert "1 event discarded." in press(client, path, "Discard")
-    assert "1 event had nothing left to do." in press(client, path, "Replay")
+    asking = re.search(r'href="([^"]*)">Discard conflict', page.text)[1]
+    assert "1 event cleared of a conflict." in press(client, asking, "Discard")
+    assert "1 event discarded." in press(client, f"{path}/confirm-discard", "Discard")
     assert (shop.states(), shop.show()["conflicts"], shop.effects()) == (
         {"evt_1": "discarded"},
         [],

@@ -1,63 +1,128 @@
-"""Replay and Discard, on the command line's path, and the notice that says what they did."""
+"""Replay, Discard and Restore, which run the same operations as the commands."""
 
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from itertools import takewhile
+from collections.abc import Callable, Mapping
 
-from flask import Blueprint, abort, request, url_for
+from flask import Blueprint, abort, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
 from ..model.events import event_key, is_key
-from ..model.records import Record, Selection, State
-from ..model.verdicts import Report
-from ..operations import retention
+from ..model.records import UNFINISHED, Outcome, Record, Selection, State
+from ..model.verdicts import Verdict
+from ..operations import restoring, retention
+from ..operations.failure_groups import Cause, cause_of
 from ..operations.replay import replay_each
-from ..running.plans import replay_plan
+from ..running.plans import TASK, Plan, replay_plan
 from ..runtime import Runtime
-from ..store import counts, events, search
+from ..store import events, search
 from . import notices
+from .group_replay import replay_group
 
-# One request must end well within a server's timeout.
-_SECONDS_A_PRESS = 10
-_EVENTS_A_PRESS = 500
+_REPLAY = replay_plan("dashboard")
+_DISCARDABLE = (*UNFINISHED, State.CONFLICT)
 
 
 class Buttons:
     """The routes that change events."""
 
-    def __init__(self, runtime: Callable[[], Runtime]) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Callable[[], Runtime], page: Callable[..., str]) -> None:
+        self._runtime, self._page = runtime, page
 
     def add_to(self, blueprint: Blueprint) -> None:
+        blueprint.add_url_rule("/events/<key>/confirm-discard", view_func=self.confirm_discard)
+        blueprint.add_url_rule("/failures/replay", view_func=self.replay_group, methods=["POST"])
         for path, view in (
-            ("/events/<key>/replay", self.replay),
-            ("/events/<key>/discard", self.discard),
-            ("/events/<key>/replay-alike", self.replay_alike),
+            ("replay", self.replay),
+            ("replay-alike", self.replay_alike),
+            ("discard", self.discard),
+            ("restore", self.restore),
         ):
-            blueprint.add_url_rule(path, view_func=view, methods=["POST"])
+            blueprint.add_url_rule(f"/events/<key>/{path}", view_func=view, methods=["POST"])
+
+    def offered(self, record: Record) -> dict[str, bool]:
+        """Which buttons would do something to ``record``."""
+        source = self._runtime().sources.get(record.source)
+        if source is None:
+            return {"replay": False, "discard": False, "restore": False}
+        can_run = not (record.pruned or record.defect)
+        return {
+            "replay": can_run and bool(_REPLAY.handlers(source, record)),
+            "discard": record.state in _DISCARDABLE,
+            "restore": can_run and record.state is State.DISCARDED,
+        }
 
     def replay(self, key: str) -> ResponseReturnValue:
-        report = replay(self._runtime(), self._find(key) or abort(404))
-        return notices.report(url_for(".event", key=key), tally([report]))
+        if not (record := self._find(key)):
+            return self._gone()
+        return _on_event(key, self._run(record, _REPLAY))
+
+    def confirm_discard(self, key: str) -> ResponseReturnValue:
+        record = self._find(key) or abort(404)
+        if record.state not in _DISCARDABLE:
+            return redirect(url_for(".event", key=key))
+        return self._page("discard", record=record, original=_original_key(record))
 
     def discard(self, key: str) -> ResponseReturnValue:
-        record = self._find(key) or abort(404)
-        results = tally(retention.discard(self._runtime().database, [record]))
-        first = self._find(event_key(record.source, record.tenant, record.id))
-        url = url_for(".event", key=first.key) if first else url_for(".overview")
-        return notices.report(url, results)
+        if not (record := self._find(key)):
+            return self._gone()
+        (report,) = retention.discard(self._runtime().database, [record])
+        result = report.verdict.value
+        if report.verdict is Verdict.SKIPPED:
+            already = {State.DISCARDED: "discarded_before", State.CONFLICT: "gone"}
+            result = already.get(report.record.state, "finished")
+        return self._on_event_or_overview(_original_key(record), {result: 1})
+
+    def restore(self, key: str) -> ResponseReturnValue:
+        if not (record := self._find(key)):
+            return self._gone()
+        runtime = self._runtime()
+        source = runtime.sources[record.source]
+        report = restoring.restore(runtime.database, source, record)
+        if report.verdict is Verdict.SKIPPED:
+            return _on_event(key, {"not_discarded": 1})
+        results = Counter([report.verdict.value])
+        if report.verdict is Verdict.RESTORED and report.record.state is State.PENDING:
+            # An inline source may have no worker, and its provider has stopped resending.
+            results.update({"due": 1} if source.defer else self._run(report.record, TASK))
+        return _on_event(key, results)
+
+    def replay_group(self) -> ResponseReturnValue:
+        form = request.form
+        if form["source"] not in self._runtime().sources:
+            abort(404)
+        cause = Cause(form["source"], form["handler"], form["cause"])
+        return self._replay_all(cause, form.get("shown", 0, type=int))
 
     def replay_alike(self, key: str) -> ResponseReturnValue:
-        """Replay every event whose handler failed with the same error as this event's."""
-        runtime, record = self._runtime(), self._find(key) or abort(404)
-        handler = request.form["handler"]
-        with runtime.database.connect() as connection:
+        """Replay the group that this event's failure is in now."""
+        record, handler = self._find(key) or abort(404), request.form["handler"]
+        with self._runtime().database.connect() as connection:
             failures = [it for it in events.failures_of(connection, key) if it.handler == handler]
-        if not failures:  # it has succeeded since the page was shown
-            return notices.report(url_for(".overview"), {"skipped": 1})
-        cause = counts.Cause(record.source, handler, failures[0].cause)
-        return notices.report(url_for(".overview"), replay_group(runtime, cause))
+        if not failures:
+            return notices.report(url_for(".overview"), {"moved_on": 1})
+        return self._replay_all(cause_of(record.source, failures[0]), 1)
+
+    def _replay_all(self, cause: Cause, shown: int) -> ResponseReturnValue:
+        results = replay_group(self._runtime(), cause, shown)
+        return notices.report(url_for(".overview"), results or {"ran": 0}, cause.handler)
+
+    def _run(self, record: Record, plan: Plan) -> Counter[str]:
+        runtime = self._runtime()
+        (report,) = replay_each(runtime.dispatcher, runtime.sources, [record], plan)
+        results = Counter([report.verdict.value])
+        if report.verdict is Verdict.FAILED:
+            outcomes = [report.record.handlers[name] for name in report.handlers]
+            results["partly"] = outcomes.count(Outcome.SUCCEEDED)
+        return +results
+
+    def _gone(self) -> ResponseReturnValue:
+        """The second click of a double click finds a conflict deleted."""
+        return self._on_event_or_overview(request.form.get("original", ""), {"gone": 1})
+
+    def _on_event_or_overview(self, key: str, results: Mapping[str, int]) -> ResponseReturnValue:
+        if self._find(key):
+            return _on_event(key, results)
+        return notices.report(url_for(".overview"), results)
 
     def _find(self, key: str) -> Record | None:
         runtime = self._runtime()
@@ -65,24 +130,10 @@ class Buttons:
         return search.oldest(runtime.database, selection) if is_key(key) else None
 
 
-def tally(reports: Iterable[Report]) -> Counter[str]:
-    return Counter(report.verdict.value for report in reports)
+def _on_event(key: str, results: Mapping[str, int]) -> ResponseReturnValue:
+    return notices.report(url_for(".event", key=key), results)
 
 
-def replay(runtime: Runtime, record: Record) -> Report:
-    (report,) = replay_each(runtime.dispatcher, runtime.sources, [record], replay_plan("dashboard"))
-    return report
-
-
-def replay_group(runtime: Runtime, cause: counts.Cause) -> Counter[str]:
-    with runtime.database.connect() as link:
-        keys = counts.keys_failing_with(link, cause, _EVENTS_A_PRESS + 1)
-    if not keys:
-        return Counter(ran=0)
-    chosen = Selection(sources=(cause.source,), keys=tuple(keys[:_EVENTS_A_PRESS]))
-    deadline = time.monotonic() + _SECONDS_A_PRESS
-    records = takewhile(
-        lambda _: time.monotonic() < deadline, search.find(runtime.database, chosen)
-    )
-    results = tally(replay(runtime, record) for record in records)
-    return results + Counter(left=len(keys) - results.total())
+def _original_key(record: Record) -> str:
+    """The key of the original event, even if ``record`` is one of its conflicts."""
+    return event_key(record.source, record.tenant, record.id)

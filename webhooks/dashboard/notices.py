@@ -26,9 +26,15 @@ class Notice(NamedTuple):
 
 # By result, which is most often a verdict. A sentence may use {events}, {number} and {handler}.
 _SENTENCES = {
+    "restored": Notice("{events} restored."),
+    "due": Notice("It is due, and runs when a worker takes it."),
+    "not queued": Notice("{events} restored, but the defer function raised: press Replay.", True),
     "ran": Notice("{events} replayed."),
+    "succeeded": Notice("{handler} succeeded for {events}."),
+    "unfinished": Notice("Of those, {number} cannot finish until another handler succeeds."),
     "failed": Notice("{events} failed again.", True),
-    "busy": Notice("{events} left alone: someone else is running it right now.", True),
+    "partly": Notice("Of its handlers, {number} succeeded this time."),
+    "busy": Notice("{events} left alone: already being run.", True),
     "pruned": Notice("{events} could not run: the payload has been pruned.", True),
     "unreadable": Notice(
         "{events} could not be read: an encryption key is missing, or the row was altered.", True
@@ -36,8 +42,15 @@ _SENTENCES = {
     "skipped": Notice("{events} had nothing left to do."),
     "discarded": Notice("{events} discarded."),
     "cleared": Notice("{events} cleared of a conflict."),
-    "left": Notice(
-        "At least {events} still to go: press Replay again, or use the command line.", True
+    "discarded_before": Notice("This event is discarded already."),
+    "not_discarded": Notice("This event is no longer discarded."),
+    "finished": Notice("This event had finished, so it was not discarded.", True),
+    "gone": Notice("It is gone already: it was discarded or pruned."),
+    "moved_on": Notice("{events} had left the group since the page was shown."),
+    "cut_off": Notice("The database was lost during {events}, which may not have finished.", True),
+    "left": Notice("{events} still to go: press Replay again, or use the command line.", True),
+    "searched": Notice(
+        "There may be more: only the newest {number} failed and dead events were searched.", True
     ),
 }
 

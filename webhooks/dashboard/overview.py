@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 from ..model.records import UNFINISHED, Selection, State, now
 from ..runtime import Runtime
 from ..store import counts, search
+from . import groups
 
 #: For each source, counting and charting stop after this many events.
 COUNT_CAP = 10_000
-#: For each source, failures are grouped among this many failed events and as many dead ones.
-GROUP_CAP = 500
-MOST_GROUPS = 12
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7)}
 _BARS = 48
 _STACKED = (State.DEAD, State.FAILED, State.PENDING, State.DONE, State.IGNORED, State.DISCARDED)
@@ -41,19 +39,12 @@ def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
         since = counts.reach(connection, sources, end - length, COUNT_CAP)
         width = max((end - since) / _BARS, timedelta(milliseconds=1))
         histogram = counts.histogram(connection, sources, since, width)
-        groups = [
-            group
-            for source in sources
-            if numbers[source, State.FAILED] or numbers[source, State.DEAD]
-            for group in counts.failure_groups(connection, source, GROUP_CAP, MOST_GROUPS)
-        ]
-    broken = (numbers[source, state] for source in sources for state in (State.FAILED, State.DEAD))
+        failures = groups.of(connection, numbers)
     return {
         "counts": numbers,
         "count_cap": COUNT_CAP,
         "chart": _chart(histogram, since, width, shortened=since > end - length),
-        "groups": sorted(groups, key=lambda group: -group.events)[:MOST_GROUPS],
-        "group_cap": GROUP_CAP if max(broken, default=0) > GROUP_CAP else None,
+        "groups": failures,
         "oldest": search.oldest(runtime.database, Selection(sources=sources, states=UNFINISHED)),
     }
 

@@ -34,12 +34,14 @@ class Dashboard(Blueprint):
         access.require_authorization(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
         EventPages(self._runtime, self._page).add_to(self)
-        actions.Buttons(self._runtime).add_to(self)
+        self._buttons = actions.Buttons(self._runtime, self._page)
+        self._buttons.add_to(self)
         self.register_error_handler(NotFound, self._not_found)
         for kind in (*DATABASE_ERRORS, ConfigurationError):
             self.register_error_handler(kind, self._unavailable)
 
     def _page(self, template: str, **context: Any) -> str:
+        context["offered"] = self._buttons.offered
         return render(template, notice=notices.take(), states=list(State), **context)
 
     def _overview(self) -> str:

@@ -1,15 +1,13 @@
 """Counting what is stored. What the dashboard asks for reads a bounded number of rows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cache
-from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..errors import Unreadable
-from ..model.records import WAITING, KeyKind, State, now
+from ..model.records import WAITING, Failure, KeyKind, State, now
 from . import rows
 from .columns import to_microseconds
 from .connection import Connection
@@ -18,23 +16,6 @@ from .tables import events, failures, keys
 
 _EVENT_STATES = [state.value for state in State if state is not State.CONFLICT]
 _BROKEN = (State.FAILED, State.DEAD)
-
-
-class Cause(NamedTuple):
-    """What a group of failures has in common."""
-
-    source: str
-    handler: str
-    cause: str
-
-
-class FailureGroup(NamedTuple):
-    cause: Cause
-    events: int
-    last_failed_at: datetime
-    #: The key of the group's newest event.
-    key: str
-    error: str
 
 
 def by_state(
@@ -110,69 +91,28 @@ def histogram(
     return Counter({(int(index), State(state)): count for index, state, count in found})
 
 
-def failure_groups(connection: Connection, source: str, cap: int, most: int) -> list[FailureGroup]:
-    """The largest groups among the newest ``cap`` failed and the newest ``cap`` dead events."""
-    groups = connection.read(_group_query(cap, most), {"source": source})
-    if not groups:
-        return []
-    examples = sa.select(
-        events.c.seq, failures.c.handler, *failures.c["event_key", "error", "cause"]
-    )
-    examples = examples.join_from(events, failures, failures.c.event_key == events.c.event_key)
-    found = connection.read(examples.where(events.c.seq.in_([group.seq for group in groups])))
-    example = {(row.seq, row.handler): row for row in found}
-    merged: dict[Cause, FailureGroup] = {}
-    for handler, _, count, last, seq in sorted(groups, key=lambda group: group.seq):
-        if row := example.get((seq, handler)):
-            try:
-                error, text = rows.error_and_cause(connection.keyring, row)
-            except Unreadable as unreadable:
-                error, text = unreadable.in_place_of_text, row.cause
-            # SQL sees one cause as several while its failures are under different keys.
-            if same := merged.get(cause := Cause(source, handler, text)):
-                count, last = count + same.events, max(last, same.last_failed_at)
-            merged[cause] = FailureGroup(cause, count, last, row.event_key, error)
-    return sorted(merged.values(), key=lambda group: -group.events)
+def newest_failures(
+    connection: Connection, source: str, cap: int, handler: str | None = None
+) -> Iterator[tuple[str, Failure]]:
+    """Those of the newest ``cap`` failed and newest ``cap`` dead events, with the event's key."""
+    for state in _BROKEN:
+        query = _failures_query(cap, one_handler=handler is not None)
+        for row in connection.read(
+            query, {"source": source, "state": state.value, "handler": handler}
+        ):
+            yield row.event_key, rows.failure_or_reason(connection.keyring, row)
 
 
 @cache
-def _group_query(cap: int, most: int) -> sa.Executable:
-    newest = sa.union_all(
-        *(
-            sa.select(events.c.event_key, events.c.seq)
-            .where(events.c.source == sa.bindparam("source"), events.c.state == state.value)
-            .order_by(events.c.received_at.desc())
-            .limit(cap)
-            .subquery()
-            .select()
-            for state in _BROKEN
-        )
-    ).subquery()
-    last, seq = sa.func.max(failures.c.failed_at), sa.func.max(newest.c.seq).label("seq")
-    return (
-        sa.select(failures.c.handler, failures.c.cause, sa.func.count(), last, seq)
-        .join_from(newest, failures, failures.c.event_key == newest.c.event_key)
-        .group_by(failures.c.handler, failures.c.cause)
-        .order_by(sa.func.count().desc())
-        .limit(most)
+def _failures_query(cap: int, one_handler: bool) -> sa.Executable:
+    newest = (
+        sa.select(events.c.event_key)
+        .where(events.c.source == sa.bindparam("source"), events.c.state == sa.bindparam("state"))
+        .order_by(events.c.received_at.desc())
+        .limit(cap)
+        .subquery()
     )
-
-
-def keys_failing_with(connection: Connection, cause: Cause, most: int) -> list[str]:
-    """The keys of events that failed with ``cause``, oldest failure first.
-
-    An event that is replayed and fails again thus goes to the back.
-    """
-    query = (
-        sa.select(failures.c.event_key)
-        .join_from(failures, events, failures.c.event_key == events.c.event_key)
-        .where(
-            events.c.source == cause.source,
-            events.c.state.in_([state.value for state in _BROKEN]),
-            failures.c.handler == cause.handler,
-            failures.c.cause.in_(connection.keyring.labels(cause.cause)),
-        )
+    query = sa.select(failures).join_from(
+        newest, failures, failures.c.event_key == newest.c.event_key
     )
-    return [
-        row.event_key for row in connection.read(query.order_by(failures.c.failed_at).limit(most))
-    ]
+    return query.where(failures.c.handler == sa.bindparam("handler")) if one_handler else query

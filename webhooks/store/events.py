@@ -252,13 +252,8 @@ def save(connection: Connection, record: Record, spare: Content | None = None) -
 
 def failures_of(connection: Connection, key: str) -> list[Failure]:
     """A failure that cannot be read has the reason in place of its texts."""
-    found = []
-    for row in connection.read(_FAILURES, {"key": key}):
-        try:
-            found.append(rows.to_failure(connection.keyring, row))
-        except Unreadable as error:
-            found.append(Failure(row.handler, error.in_place_of_text, row.cause, "", row.failed_at))
-    return found
+    found = connection.read(_FAILURES, {"key": key})
+    return [rows.failure_or_reason(connection.keyring, row) for row in found]
 
 
 def set_failure(connection: Connection, key: str, failure: Failure) -> None:

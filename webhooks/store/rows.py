@@ -228,3 +228,11 @@ def to_failure(keyring: Keyring, row: Any) -> Failure:
     """Raises :class:`Unreadable`."""
     traceback = keyring.decrypt_text(row.traceback, ("traceback", row.event_key, row.handler))
     return Failure(row.handler, *error_and_cause(keyring, row), traceback, row.failed_at)
+
+
+def failure_or_reason(keyring: Keyring, row: Any) -> Failure:
+    """A failure that cannot be read has the reason in place of its texts."""
+    try:
+        return to_failure(keyring, row)
+    except Unreadable as error:
+        return Failure(row.handler, error.in_place_of_text, row.cause, "", row.failed_at)

@@ -1,0 +1,60 @@
+"""One press of a group's Replay: its handler alone, for as many events as fit in a request."""
+
+import time
+from collections import Counter
+
+from ..model.logs import log
+from ..model.records import Selection, State
+from ..model.verdicts import Report, Verdict
+from ..operations.failure_groups import Cause, keys_failing_with
+from ..operations.replay import replay_each
+from ..running.plans import replay_plan
+from ..runtime import Runtime
+from ..store import counts, search
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+
+# One request must end well within a server's timeout.
+_SECONDS_A_PRESS = 10
+_EVENTS_A_PRESS = 500
+_EVENTS_SEARCHED = 10_000
+_BROKEN = (State.FAILED, State.DEAD)
+
+
+def replay_group(runtime: Runtime, cause: Cause, shown: int) -> Counter[str]:
+    """The results for a notice. They account for every event of the ``shown`` on the page."""
+    deadline = time.monotonic() + _SECONDS_A_PRESS
+    with runtime.database.connect() as connection:
+        keys = keys_failing_with(connection, cause, _EVENTS_SEARCHED)
+        broken = counts.by_state(connection, [cause.source], _BROKEN, _EVENTS_SEARCHED + 1)
+    results = Counter(moved_on=max(shown - len(keys), 0), left=len(keys))
+    if max(broken.values()) > _EVENTS_SEARCHED:
+        results["searched"] = _EVENTS_SEARCHED
+    chosen = Selection(sources=(cause.source,), keys=tuple(keys[:_EVENTS_A_PRESS]))
+    records = {it.key: it for it in search.find(runtime.database, chosen)} if keys else {}
+    plan = replay_plan("dashboard", handler=cause.handler)
+    for key in chosen.keys:
+        results["left"] -= 1
+        if key not in records:
+            results["moved_on"] += 1
+            continue
+        try:
+            (report,) = replay_each(runtime.dispatcher, runtime.sources, [records[key]], plan)
+        except DATABASE_ERRORS as error:
+            log.error("A group's replay has lost the database: %s", describe(error))
+            results["cut_off"] += 1
+            break
+        results.update(_results(report, cause.handler))
+        if time.monotonic() > deadline:
+            break
+    return +results
+
+
+def _results(report: Report, handler: str) -> list[str]:
+    if report.verdict is Verdict.SKIPPED:
+        return ["moved_on"]
+    if report.verdict is not Verdict.RAN:
+        return [report.verdict.value]
+    if report.record.handlers[handler] != "succeeded":  # its once= or latest= key held it back
+        return ["skipped"]
+    return ["succeeded"] if report.record.state is State.DONE else ["succeeded", "unfinished"]

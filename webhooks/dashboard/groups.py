@@ -1,0 +1,33 @@
+"""The overview's groups of failures."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ..model.records import State
+from ..operations import failure_groups
+from ..operations.failure_groups import Group
+from ..store.connection import Connection
+
+#: For each source, failures are grouped among this many failed events and as many dead ones.
+GROUP_CAP = 500
+MOST_GROUPS = 12
+
+
+class Groups(NamedTuple):
+    largest: list[Group]
+    left_off: list[Group]
+    #: Set if some source has more failed or dead events than were grouped.
+    cap: int | None
+
+
+def of(connection: Connection, numbers: Counter[tuple[str, State]]) -> Groups:
+    """``numbers`` are the counts by source and state."""
+    broken = {at: n for at, n in numbers.items() if n and at[1] in (State.FAILED, State.DEAD)}
+    found = [
+        group
+        for source in {source for source, _ in broken}
+        for group in failure_groups.groups(connection, source, GROUP_CAP)
+    ]
+    found.sort(key=lambda group: (-group.events, group.cause))
+    is_cut = max(broken.values(), default=0) > GROUP_CAP
+    return Groups(found[:MOST_GROUPS], found[MOST_GROUPS:], GROUP_CAP if is_cut else None)
