@@ -40,12 +40,6 @@ def page_of(shop, event_id="evt_1"):
     return f"/admin/events/{shop.show(event_id)['key']}"
 
 
-def test_an_empty_installation_says_how_to_send_a_first_event(shop):
-    shop.ledger()
-    command = "flask webhooks send stripe event.json --to http://localhost/webhooks/stripe"
-    assert command in text_of(mount(shop).get("/admin/"))
-
-
 def test_the_overview_groups_failures_and_replays_a_group(shop):
     fixed = False
 

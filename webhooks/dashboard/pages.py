@@ -15,7 +15,7 @@ from ..model.records import Record, Selection, State
 from ..store import search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from . import access, actions, notices, overview
+from . import access, actions, first_event, notices, overview
 from .event_pages import EventPages
 from .rendering import render
 
@@ -50,12 +50,7 @@ class Dashboard(Blueprint):
         shown = overview.overview(runtime, overview.RANGES[chosen])
         sources = runtime.sources
         if not shown["counts"].total():
-            urls = {
-                name: request.root_url.rstrip("/")
-                + runtime.path(name, "TENANT" if callable(source.secret) else None)
-                for name, source in sources.items()
-            }
-            return self._page("empty", urls=urls, command=runtime.name)
+            return self._page("empty", starts=first_event.starts(runtime))
         providers = {name: type(source.provider).__name__ for name, source in sources.items()}
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown

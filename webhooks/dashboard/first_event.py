@@ -1,0 +1,64 @@
+"""What the empty overview offers: each source's URL, and a command that sends it a test event."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from flask import Flask, request
+
+from ..errors import CannotSign
+from ..operations import signer
+from ..running.source import Source
+from ..runtime import Runtime
+
+_TEST_EVENT = {"id": "test_1", "type": "test.ping"}
+
+
+class Start(NamedTuple):
+    source: str
+    url: str
+    #: ``None`` if only the provider can make an event for this source.
+    command: str | None
+    needs_tenant: bool
+
+
+def starts(runtime: Runtime) -> list[Start]:
+    return [_start(runtime, source) for source in runtime.sources.values()]
+
+
+def _start(runtime: Runtime, source: Source) -> Start:
+    tenant = "TENANT" if callable(source.secret) else None
+    url = request.root_url.rstrip("/") + runtime.path(source.name, tenant)
+    command = None
+    if options := _test_options(source, url):
+        # The reader's terminal may be in any folder, with no virtual environment active.
+        flask = [sys.executable, "-m", "flask", *_app_option(runtime.app)]
+        send = [runtime.name, "send", source.name, "-", *options, "--to", url]
+        send += ["--tenant", tenant] if tenant else []
+        command = f"cd {shlex.quote(os.getcwd())} && echo '{{}}' | {shlex.join(flask + send)}"
+    return Start(source.name, url, command, needs_tenant=bool(tenant))
+
+
+def _test_options(source: Source, url: str) -> list[str]:
+    """The options with which ``send`` makes an event of an empty payload, if it can."""
+    provider, given = source.provider, _TEST_EVENT.values()
+    delivery = signer.unsigned(provider, {}, *given)
+    if not signer.events_in(provider, delivery):
+        return []
+    try:
+        for secret in source.secrets(None)[:1]:
+            signer.signed(provider, delivery, secret.value, url, {})
+    except CannotSign:
+        return []
+    unused = signer.unused(provider, {}, delivery, *given)
+    return [f"--{name}={value}" for name, value in _TEST_EVENT.items() if name not in unused]
+
+
+def _app_option(app: Flask) -> list[str]:
+    if named := os.environ.get("FLASK_APP"):
+        return ["--app", named]
+    if Path("wsgi.py").exists() or Path("app.py").exists():  # Flask finds these by itself
+        return []
+    return ["--app", app.name if app.import_name == "__main__" else app.import_name]
