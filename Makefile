@@ -8,7 +8,7 @@ export WEBHOOKS_TEST_TOOLS ?= $(CURDIR)/.tools
 TOOLS = $(WEBHOOKS_TEST_TOOLS)
 CONDA_INSTALL = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 URL = http://127.0.0.1:$(PORT)
-SEND = $(BIN)/flask webhooks send stripe samples/events/stripe.json --to $(URL)/webhooks/stripe
+SEND = $(BIN)/flask webhooks send stripe $(1) --to $(URL)/webhooks/stripe
 COUNTERS = instance/metrics-$(PORT)
 ifndef DASHBOARD_PASSWORD
 export DASHBOARD_PASSWORD := $(shell $(PYTHON) -c 'import secrets; print(secrets.token_hex(8))')
@@ -17,20 +17,38 @@ endif
 .PHONY: run tools test test-promise test-newest test-oldest lint docs chaos bench
 .PRECIOUS: $(VENV)/.has-%
 
+# `migrate` comes first, so that the server and the worker do not race to make the shop's tables.
+# The trap makes a signal end the first `wait`, and then both processes are stopped.
 run: $(VENV)/.has-shop
+	@rm -rf $(COUNTERS) && mkdir -p $(COUNTERS)
+	@$(BIN)/flask --app wsgi webhooks migrate
 	@echo
-	@echo "The shop is starting. In another terminal, deliver one payment twice and see one credit:"
-	@echo
-	@echo "  $(SEND)"
-	@echo "  $(SEND)"
-	@echo "  curl $(URL)/ledger"
-	@echo "  $(BIN)/flask webhooks list"
-	@echo
+	@echo "The shop and its worker are starting. Ctrl-C stops both."
 	@echo "Dashboard: $(URL)/dashboard/  user: admin  password: $$DASHBOARD_PASSWORD"
 	@echo
-	@rm -rf $(COUNTERS) && mkdir -p $(COUNTERS)
-	@PROMETHEUS_MULTIPROC_DIR=$(COUNTERS) \
-		exec $(BIN)/gunicorn --preload --workers 2 --threads 4 --bind 127.0.0.1:$(PORT) wsgi:app
+	@echo "In another terminal, deliver one payment twice and see one credit:"
+	@echo
+	@echo "  $(call SEND,samples/events/stripe.json)"
+	@echo "  $(call SEND,samples/events/stripe.json)"
+	@echo "  curl $(URL)/ledger"
+	@echo
+	@echo "Then take the mail server down. The next payment is credited, and its receipt fails:"
+	@echo
+	@echo "  touch instance/mail-is-down"
+	@echo "  $(call SEND,samples/second_payment.json)"
+	@echo
+	@echo "Read why on the dashboard, and bring the mail back. Within about ten seconds the worker"
+	@echo "sends the receipt, and does not credit the payment again:"
+	@echo
+	@echo "  rm instance/mail-is-down"
+	@echo "  $(BIN)/flask webhooks list"
+	@echo
+	@export PROMETHEUS_MULTIPROC_DIR=$(COUNTERS); trap 'stopped=1' INT TERM HUP; \
+		$(BIN)/flask --app wsgi webhooks work & worker=$$!; \
+		$(BIN)/gunicorn --preload --workers 2 --threads 4 --bind 127.0.0.1:$(PORT) wsgi:app & server=$$!; \
+		[ "$$stopped" ] || wait $$server; status=$$?; \
+		kill $$server $$worker 2>/dev/null; until wait; do :; done; \
+		[ "$$stopped" ] || exit $$status
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 3

@@ -1,8 +1,12 @@
 """A small shop: each Stripe payment credits its ledger exactly once, and a client
-that retries ``POST /charges`` is charged once."""
+that retries ``POST /charges`` is charged once.
+
+Receipts fail while the file ``instance/mail-is-down`` exists, to show a failure and its recovery.
+"""
 
 import hmac
 import os
+from pathlib import Path
 from typing import Any
 
 from flask import Flask, Response, abort, request
@@ -40,6 +44,8 @@ app.config.update(
     SQLALCHEMY_DATABASE_URI=os.environ.get("DATABASE_URL", "sqlite:///shop.db"),
     # Anyone can sign with the demo secret: set your own before you serve beyond this machine.
     WEBHOOKS_STRIPE_SECRET=os.environ.get("WEBHOOKS_STRIPE_SECRET", "whsec_demo"),
+    # Short waits, so that you can watch a recovery. An event is then dead after about four minutes.
+    WEBHOOKS_RETRY_CAP=10,
 )
 
 db = SQLAlchemy(app, model_class=Model)
@@ -50,6 +56,14 @@ payments = hooks.source("stripe", Stripe())
 @payments.on("payment_intent.succeeded")
 def credit(event: Event) -> None:
     db.session.add(Credit(payment=event.data["id"], cents=event.data["amount"]))
+
+
+@payments.on("payment_intent.succeeded")
+def send_receipt(event: Event) -> None:
+    """Stands in for your mail server."""
+    if Path(app.instance_path, "mail-is-down").exists():
+        raise ConnectionError("the mail server is down; delete instance/mail-is-down to mend it")
+    print(f"Sent a receipt for {event.data['id']!r}.", flush=True)
 
 
 def customer() -> str:
