@@ -2,10 +2,12 @@
 
 import json
 
+import pytest
 import sqlalchemy as sa
 
 from webhooks.dashboard import group_replay, groups
 
+from ..support.services import cut_connections
 from ..support.shop import fail
 from .test_dashboard import forms, mount, page_of, press, text_of
 
@@ -109,3 +111,24 @@ def test_a_press_that_loses_the_database_says_what_ran(lite):
         "credit succeeded for 2 events. The database was lost during 1 event, which may not have "
         "finished. 2 events still to go"
     ) in press(client, "/admin/", "Replay")
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_connection_cut_inside_a_handler_leaves_a_true_notice(shop, url):
+    cut_at = {"c"}
+
+    @shop.source().on("*")
+    def credit(event):
+        assert not shop.broken
+        shop.write(event.id)
+        if event.id in cut_at:
+            cut_connections(url)
+
+    client = mount(shop)
+    fail(shop, *"abcde")
+    shown = press(client, "/admin/", "Replay")
+    assert "credit succeeded for 4 events. 1 event failed again." in shown
+    assert shop.effects() == list("abde")
+    cut_at.clear()
+    assert "credit succeeded for 1 event." in press(client, "/admin/", "Replay")
+    assert shop.effects() == list("abdec")

@@ -98,11 +98,10 @@ class Keyring:
         return (_as_bytes(stored) if isinstance(stored, str) else stored).startswith(self._head)
 
     @handles_secrets
-    def labels(self, text: str) -> list[str]:
-        """What stands for ``text`` where SQL must compare it: under each key, and last as it is."""
+    def label(self, text: str) -> str:
+        """A hash of ``text`` under the first key, to store in its place."""
         encoded = text.encode(errors="surrogatepass")
-        hashes = (hmac.digest(key.for_grouping.value, encoded, "sha256") for key in self.keys)
-        return [*(each.hex() for each in hashes), text]
+        return hmac.digest(self.keys[0].for_grouping.value, encoded, "sha256").hex()
 
 
 NO_KEYS = Keyring()

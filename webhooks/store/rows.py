@@ -203,12 +203,12 @@ def to_record(row: Any, content: Content | None = None, *, keyring: Keyring) -> 
 
 
 def failure_row(keyring: Keyring, key: str, failure: Failure) -> dict[str, Any]:
-    """Encrypted, ``cause`` is a keyed hash for SQL to group by. Its text goes with the error's."""
+    """Encrypted, ``cause`` is a keyed hash. Its text goes with the error's."""
     row = {"event_key": key, **failure._asdict()}
     if keyring.keys:
         texts = json.dumps([failure.error, failure.cause])
         row["error"] = keyring.encrypt_text(texts, ("error", key, failure.handler))
-        row["cause"] = keyring.labels(failure.cause)[0]
+        row["cause"] = keyring.label(failure.cause)
         row["traceback"] = keyring.encrypt_text(
             failure.traceback, ("traceback", key, failure.handler)
         )
