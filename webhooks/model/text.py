@@ -5,12 +5,14 @@ from datetime import UTC, datetime, time, timedelta
 from fnmatch import translate
 from functools import lru_cache
 
+# Control codes, line and paragraph separators, direction overrides, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_AGO = re.compile(r"(\d+(?:\.\d+)?) ?(?:([smhdw])|(m)in|(d)ays?)(?: ago)?")
+
 
 def printable(text: str) -> str:
-    """``text`` with control codes, line breaks and lone surrogates written as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """``text`` with escapes for whatever could forge a line, drive a terminal or reorder words."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:
@@ -53,16 +55,28 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def is_relative(text: str) -> bool:
+    """Whether :func:`parse_moment` gives another time for ``text`` whenever it is asked."""
+    return _AGO.fullmatch(text.strip()) is not None
+
+
 def parse_moment(text: str, *, end_of_day: bool = False) -> datetime:
-    """``90s``, ``15m``, ``2h``, ``7d`` or ``2w`` ago, or an ISO date or time, by default in UTC."""
+    """``90s``, ``15m``, ``2h``, ``7d`` or ``2w`` ago, or an ISO date or time, by default in UTC.
+
+    It also reads what :func:`relative` and :func:`absolute` write.
+    """
     text = text.strip()
     try:
-        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
-            seconds = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[ago[2]]
+        if ago := _AGO.fullmatch(text):
+            seconds = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[
+                ago[2] or ago[3] or ago[4]
+            ]
             return datetime.now(UTC) - timedelta(seconds=float(ago[1]) * seconds)
-        moment = datetime.fromisoformat(text)
-        if end_of_day and len(text) <= len("2026-01-31"):
+        moment = datetime.fromisoformat(bare := text.removesuffix("UTC").rstrip())
+        if end_of_day and len(bare) <= len("2026-01-31"):
             moment = datetime.combine(moment, time.max)
+        elif end_of_day and bare != text:  # `absolute` leaves out the fraction of a second
+            moment = moment.replace(microsecond=moment.microsecond or time.max.microsecond)
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
     except (ValueError, OverflowError):
         raise ValueError(
