@@ -42,6 +42,8 @@ def test_a_failed_event_is_found_read_and_replayed(lite, serve, page):
     assert fits()
     page.get_by_role("searchbox").fill(event_id)
     page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_contain_text("evt_<img src=x>")
+    page.get_by_role("link", name="Events", exact=True).click()
     link = page.get_by_role("table").get_by_role("link")
     expect(link).to_contain_text("evt_<img src=x>")
     assert fits()

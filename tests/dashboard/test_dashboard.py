@@ -89,7 +89,7 @@ def test_filters_stay_in_the_url_from_page_to_page(shop, monkeypatch):
         shop.deliver(id=f"evt_{number}", type=f"a&b.{number}" if number % 2 else "other")
     url, found = "/admin/events?type=a%26b.*&state=done&since=1h", []
     while url:
-        page = client.get(url).text
+        page = client.get(url, follow_redirects=True).text
         found += re.findall(r">(evt_\d)<", page)
         url = html.unescape("".join(re.findall(r'rel="next" href="(.*?)"', page)))
     assert found == ["evt_9", "evt_7", "evt_5", "evt_3", "evt_1"]
@@ -123,7 +123,7 @@ def test_one_event_with_its_conflict_and_its_actions(shop):
     path = page_of(shop)
     page = client.get(path)
     assert "Traceback (most recent call last)" in page.text
-    assert re.findall(r"<(del|ins)>.*?: (\d)<", page.text) == [("del", "1"), ("ins", "2")]
+    assert re.findall(r"<(del|ins)>(\d)<", page.text) == [("del", "1"), ("ins", "2")]
     assert client.get(f"{path}/download").text == shop.cli("export").stdout
     asking = re.search(r'href="([^"]*)">Discard conflict', page.text)[1]
     assert "1 event cleared of a conflict." in press(client, asking, "Discard")

@@ -252,7 +252,7 @@ def test_an_unreadable_event_is_reported_everywhere_and_not_lost(keyed, fault, c
     assert shop.deliver(bad).status_code == 503
     assert reason in caplog.text
     page = shop.client.get(f"/d/events/{column(shop, 'event_key', 'bad')}")
-    assert page.status_code == 503
+    assert page.status_code == 200
     assert reason.split("'s")[-1] in page.text
     assert shop.client.get("/d/").status_code == shop.client.get("/d/events").status_code == 200
     assert shop.cli("rekey").exit_code == 1

@@ -15,9 +15,10 @@ from rich.text import Text
 from ..model import exact_json
 from ..model.records import Origin, Record, Selection, State
 from ..model.text import printable_lines, relative
-from ..operations.history import History, difference, history_of, pretty_payload
+from ..operations.explanations import OUTCOMES, explanations
+from ..operations.history import Comparison, History, comparisons, history_of, pretty_payload
 from ..runtime import Runtime
-from ..store import search
+from ..store import events, search
 from . import terminal
 from .command import examples, json_option
 from .filters import Filters, resolve, source_option, sources_named, tenant_option, with_filters
@@ -82,13 +83,15 @@ def show(
     # A conflict outlives its event, and is then all there is to show.
     found = resolve(runtime, replace(selection, states=tuple(State)))
     record = min(found, key=lambda each: each.state is State.CONFLICT)
-    history = history_of(runtime.database, record.key)
+    history = history_of(runtime.database, record)
     if history is None:
         raise click.ClickException("The event has just been pruned.")
+    if history.unreadable:
+        raise history.unreadable
     if as_json:
-        terminal.print_json(_history_as_json(history))
+        terminal.print_json(_history_as_json(runtime, history))
     else:
-        _print_history(terminal.console(), history)
+        _print_history(terminal.console(), runtime, history)
 
 
 def _content_as_json(record: Record) -> dict[str, Any]:
@@ -100,7 +103,7 @@ def _content_as_json(record: Record) -> dict[str, Any]:
     }
 
 
-def _history_as_json(history: History) -> dict[str, Any]:
+def _history_as_json(runtime: Runtime, history: History) -> dict[str, Any]:
     record = history.record
     handlers = []
     for name, outcome in record.handlers.items():
@@ -113,12 +116,14 @@ def _history_as_json(history: History) -> dict[str, Any]:
         "erased": record.erased,
         "marked": record.origin is Origin.MARKED,
         "handlers": handlers,
-        "conflicts": [_content_as_json(conflict) for conflict in history.conflicts],
+        "conflicts": list(
+            map(_content_as_json, events.with_content(runtime.database, history.conflicts))
+        ),
         "replays": record.replays,
     }
 
 
-def _print_history(out: Console, history: History) -> None:
+def _print_history(out: Console, runtime: Runtime, history: History) -> None:
     record = history.record
     facts = {
         "Source": record.source,
@@ -136,33 +141,49 @@ def _print_history(out: Console, history: History) -> None:
     for label, value in facts.items():
         if value not in (None, ""):
             out.print(safe(f"  {label:<9}", "dim"), safe(value), soft_wrap=True)
-    for title, lines in _sections(history):
+    for sentence in explanations(history, runtime.sources[record.source]):
+        out.print(safe(f"  {sentence}"), soft_wrap=True)
+    for title, lines in _sections(runtime, history):
         if lines:
             out.print(Text(f"\n{title}", "bold"))
         for line in lines:
             out.print(line, soft_wrap=True)
 
 
-def _sections(history: History) -> Iterator[tuple[str, list[Text]]]:
+def _sections(runtime: Runtime, history: History) -> Iterator[tuple[str, list[Text]]]:
     record = history.record
     handlers = []
     for name, outcome in record.handlers.items():
         handlers.append(Text.assemble(safe(f"  {name}  "), status(outcome)))
+        if outcome in OUTCOMES:
+            handlers.append(safe(f"    {OUTCOMES[outcome]}", "dim"))
         if failure := history.failures.get(name):
             traceback = printable_lines(failure.traceback.rstrip())
             handlers.append(Text(textwrap.indent(traceback, "    │ ", lambda line: True), "dim"))
     yield "Handlers", handlers
     yield "Replays", [safe(f"  {_replay_line(each)}") for each in record.replays]
-    for conflict in history.conflicts:
-        colours = {"+": "green", "-": "red"}
-        lines = [safe(f"  {it}", colours.get(it[0], "dim")) for it in difference(record, conflict)]
-        yield f"Conflict received {when(conflict.received_at)}", lines
+    for each in comparisons(runtime.database, record, history.conflicts):
+        yield f"Conflict received {when(each.conflict.received_at)}", [_changes(history, each)]
     headers = record.content.headers if record.content else {}
     yield "Headers", [safe(f"  {k}: ", "dim") + safe(v) for k, v in sorted(headers.items())]
     absent = "(none)" if record.origin is Origin.MARKED else "(pruned)"
     absent = "(erased)" if record.erased else absent
     payload = Text(textwrap.indent(pretty_payload(record) or absent, "  "))
     yield "Payload", [JSONHighlighter()(payload) if len(payload) < _MAX_HIGHLIGHTED else payload]
+
+
+def _changes(history: History, comparison: Comparison) -> Text:
+    lines = [
+        safe(f"  - {history.first_version}", "red"),
+        safe("  + This conflict, which has not run", "green"),
+    ]
+    if comparison.caveat:
+        lines.append(safe(f"  {comparison.caveat}"))
+    for path, first, second in comparison.differences:
+        lines.append(safe(f"  {path}"))
+        lines.append(safe(f"    - {'(absent)' if first is None else first}", "red"))
+        lines.append(safe(f"    + {'(absent)' if second is None else second}", "green"))
+    return Text("\n").join(lines)
 
 
 def _replay_line(replay: dict[str, Any]) -> str:

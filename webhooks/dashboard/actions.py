@@ -44,7 +44,7 @@ class Buttons:
         source = self._runtime().sources.get(record.source)
         if source is None:
             return {"replay": False, "discard": False, "restore": False}
-        can_run = not (record.pruned or record.defect)
+        can_run = record.content is not None and not record.defect
         return {
             "replay": can_run and bool(_REPLAY.handlers(source, record)),
             "discard": record.state in _DISCARDABLE,

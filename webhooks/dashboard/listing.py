@@ -1,12 +1,12 @@
 """The list of events: the command line's filters, kept in the URL, and keyset paging."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from ..model.records import Record, Selection, State
-from ..model.text import parse_moment, wildcard
+from ..model.text import absolute, is_relative, parse_moment, wildcard
 from ..runtime import Runtime
 from ..store import search
 from ..store.search import Position
@@ -16,12 +16,35 @@ _MOST_TYPES = 500
 FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 
-def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[list[Record], str]:
+def sources(runtime: Runtime) -> tuple[str, ...]:
+    return tuple(runtime.sources)
+
+
+def filters_in(query: Mapping[str, str]) -> dict[str, str]:
+    """Trimmed, apart from an ID, which is looked for both ways."""
+    given = {name: value for name in FILTERS if (value := query.get(name, "")).strip()}
+    return {name: value if name == "id" else value.strip() for name, value in given.items()}
+
+
+def pinned_times(filters: Mapping[str, str]) -> dict[str, str]:
+    """Exact times in place of those like ``4m``, so that a shared URL gives the same list."""
+    moving = (name for name in ("since", "until") if is_relative(filters.get(name, "")))
+    return {name: absolute(parse_moment(filters[name])) for name in moving}
+
+
+def conflicted(runtime: Runtime, records: Sequence[Record]) -> set[str]:
+    """The keys of those events that have a conflict."""
+    return search.with_conflicts(runtime.database, records) if records else set()
+
+
+def page(
+    runtime: Runtime, known: tuple[str, ...], filters: Mapping[str, str], before: str
+) -> tuple[list[Record], str]:
     """One page of events, newest first, and the ``before`` value that leads to the next page.
 
     Raises ``ValueError`` for a bad filter.
     """
-    selection, after = _selection(runtime, filters), _position(before)
+    selection = _selection(known, filters)
     if "*" in (pattern := filters.get("type", "")):
         # No index finds a wildcard, and one that matches little would read the whole table.
         stored = search.stored_types(runtime.database, selection.sources, _MOST_TYPES)
@@ -29,9 +52,17 @@ def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[lis
             selection = replace(selection, types=tuple(filter(wildcard(pattern).match, stored)))
             if not selection.types:
                 return [], ""
-    found = list(
-        islice(search.find_after(runtime.database, selection, after, True, PAGE + 1), PAGE + 1)
+    return paged(runtime, selection, before, newest_first=True)
+
+
+def paged(
+    runtime: Runtime, selection: Selection, position: str, *, newest_first: bool
+) -> tuple[list[Record], str]:
+    """The page that follows ``position``, and the position of its end if another page follows."""
+    following = search.find_after(
+        runtime.database, selection, _position(position), newest_first, PAGE + 1
     )
+    found = list(islice(following, PAGE + 1))
     records = [record for _, record in found[:PAGE]]
     if len(found) <= PAGE:
         return records, ""
@@ -39,15 +70,15 @@ def page(runtime: Runtime, filters: Mapping[str, str], before: str) -> tuple[lis
     return records, f"{seq}@{moment.isoformat()}"
 
 
-def _selection(runtime: Runtime, filters: Mapping[str, str]) -> Selection:
+def _selection(known: tuple[str, ...], filters: Mapping[str, str]) -> Selection:
     source, state, event_id = filters.get("source"), filters.get("state"), filters.get("id")
-    if source and source not in runtime.sources:
+    if source and source not in known:
         raise ValueError(f"There is no source named {source!r}.")
     if state and state not in list(State):
         raise ValueError(f"There is no state named {state!r}.")
     since, until = filters.get("since"), filters.get("until")
     return Selection(
-        sources=(source,) if source else tuple(runtime.sources),
+        sources=(source,) if source else known,
         # A pasted ID often brings a space along, but an ID may also end in one.
         ids=(event_id, event_id.strip()) if event_id else (),
         tenant=filters.get("tenant"),

@@ -1,7 +1,5 @@
 """Our own Jinja environment, so that the app's settings and templates cannot affect the pages."""
 
-import re
-from collections.abc import Iterator
 from typing import Any
 
 from flask import request, url_for
@@ -11,10 +9,6 @@ from markupsafe import Markup
 from ..model import text
 from .access import form_tokens
 
-_JSON_TOKEN = re.compile(
-    r'(?P<name>"(?:[^"\\]|\\.)*"(?=:))|(?P<string>"(?:[^"\\]|\\.)*")|(?P<literal>[\w.+-]+)|[^"\w]+|.'
-)
-
 
 def _as_text(value: object) -> object:
     """Escape characters that reorder or hide text, or that cannot be encoded.
@@ -23,10 +17,6 @@ def _as_text(value: object) -> object:
     """
     is_plain = isinstance(value, str) and not isinstance(value, Markup)
     return text.printable(str(value)) if is_plain else value
-
-
-def _json_tokens(line: str) -> Iterator[tuple[str | None, str]]:
-    return ((token.lastgroup, token[0]) for token in _JSON_TOKEN.finditer(line))
 
 
 _environment = Environment(
@@ -42,8 +32,8 @@ _environment.globals.update(url_for=url_for, request=request, form_tokens=form_t
 _environment.filters.update(
     absolute=text.absolute,
     counted=text.counted,
-    json_tokens=_json_tokens,
     number="{:,}".format,
+    printable=text.printable,
     relative=text.relative,
     shorten=text.shorten,
     span=text.span,

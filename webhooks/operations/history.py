@@ -1,58 +1,95 @@
 """All that is known about one event, for ``show`` and the dashboard."""
 
-import difflib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 
-from ..model import exact_json
-from ..model.records import Failure, Record, Selection, State
-from ..model.text import printable_lines
+from ..errors import Unreadable
+from ..model import differences, json_layout
+from ..model.differences import Difference
+from ..model.records import Failure, Outcome, Record, Selection, State
+from ..model.redaction import PLACEHOLDER
+from ..model.text import printable
 from ..store import events, search
 from ..store.database import Database
-
-MAX_CONFLICTS = 20
-_MAX_DIFF_LINES = 2000
 
 
 @dataclass(frozen=True)
 class History:
     record: Record
     failures: dict[str, Failure]
-    #: The newest ``MAX_CONFLICTS``.
+    #: Newest first, without their content.
     conflicts: list[Record]
+    #: Why ``record`` has no content, though some is stored.
+    unreadable: Unreadable | None
+
+    @property
+    def first_version(self) -> str:
+        """What to call the event beside its conflicts, none of which runs."""
+        outcomes = self.record.handlers.values()
+        if Outcome.SUCCEEDED in outcomes:
+            return "First version, which ran"
+        if set(outcomes) & {Outcome.FAILED, Outcome.RETRY, Outcome.GAVE_UP}:
+            return "First version, which was tried and failed"
+        return "First version, which has not run"
 
 
-def history_of(database: Database, key: str) -> History | None:
+@dataclass(frozen=True)
+class Comparison:
+    conflict: Record
+    differences: Iterable[Difference] = ()
+    #: Why some or all of the differences cannot be shown.
+    caveat: str = ""
+    is_readable: bool = True
+
+
+def history_of(database: Database, listed: Record) -> History | None:
+    """``None`` if the event has been dropped since it was listed."""
     with database.reading() as connection:
-        record = events.load(connection, key)
-        failures = {failure.handler: failure for failure in events.failures_of(connection, key)}
+        failures = {it.handler: it for it in events.failures_of(connection, listed.key)}
+    record, unreadable = _whole(database, listed)
     if record is None:
         return None
     beside = Selection(sources=(record.source,), ids=(record.id,), states=(State.CONFLICT,))
     found = search.find(database, beside, newest_first=True)
-    others = (each for each in found if each.tenant == record.tenant and each.key != key)
-    conflicts = events.with_content(database, islice(others, MAX_CONFLICTS))
-    return History(record, failures, list(conflicts))
+    conflicts = [each for each in found if each.tenant == record.tenant and each.key != record.key]
+    return History(record, failures, conflicts, unreadable)
 
 
-def pretty_payload(record: Record, *, sort_keys: bool = False) -> str:
+def _whole(database: Database, listed: Record) -> tuple[Record | None, Unreadable | None]:
+    try:
+        with database.reading() as connection:
+            return events.load(connection, listed.key), None
+    except Unreadable as error:
+        return listed, error
+
+
+def pretty_payload(record: Record) -> str:
     """Indented, and safe to print. Empty if it has been pruned."""
-    if record.content is None:
-        return ""
-    payload = exact_json.loads(record.content.payload)
-    text = exact_json.dumps(payload, indent=2, ensure_ascii=False, sort_keys=sort_keys)
-    return printable_lines(text)
+    lines = json_layout.indented(record.content.payload) if record.content else ()
+    return "\n".join(printable("".join(token.text for token in line)) for line in lines)
 
 
-def difference(first: Record, conflict: Record) -> list[str]:
-    """The lines of a unified diff, without its file header."""
-    before, after = (
-        [f"type: {each.type!r}", *pretty_payload(each, sort_keys=True).split("\n")]
-        for each in (first, conflict)
-    )
-    # difflib is quadratic at worst, so it sees a limited number of lines from the first change.
-    same = next((n for n, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
-    start = max(same - 3, 0)
-    stretch = slice(start, start + _MAX_DIFF_LINES)
-    lines = list(difflib.unified_diff(before[stretch], after[stretch], lineterm=""))[3:]
-    return ["…" if line.startswith("@@") else line for line in lines]
+def comparisons(
+    database: Database, first: Record, conflicts: Iterable[Record]
+) -> Iterator[Comparison]:
+    """Each conflict is read when its turn comes, because it may be many megabytes."""
+    payload = None
+    for listed in conflicts:
+        conflict, unreadable = _whole(database, listed)
+        if conflict is None:
+            continue
+        types = [Difference("(type)", first.type, conflict.type)] * (first.type != conflict.type)
+        if unreadable:
+            caveat = f"This conflict cannot be read: {unreadable.reason}."
+            yield Comparison(listed, types, caveat, is_readable=False)
+        elif not (first.content and conflict.content):
+            which = "This conflict's" if first.content else "The first version's"
+            caveat = f"{which} payload is not available, so the two cannot be compared."
+            yield Comparison(listed, types, caveat)
+        else:
+            payload = payload or differences.parsed(first.content.payload)
+            found = differences.between(payload, differences.parsed(conflict.content.payload))
+            is_redacted = PLACEHOLDER in first.content.payload
+            caveat = "Redacted fields cannot be compared, and may differ." * is_redacted
+            yield Comparison(listed, chain(types, found), caveat)

@@ -4,14 +4,15 @@ import heapq
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from ..model.events import key_prefix
+from ..model.events import event_key, key_prefix
 from ..model.records import Record, Selection, State
 from . import rows
-from .columns import escape
+from .columns import Digest, escape
 from .database import Database
 from .references import digest_of
 from .tables import events, references
@@ -62,6 +63,29 @@ def find_after(
         # SQL only narrows: SQLite's LIKE ignores case, and MySQL's = ignores trailing spaces.
         if selection.matches(record := rows.to_record(row, keyring=database.keyring)):
             yield position, record
+
+
+def with_conflicts(database: Database, records: Sequence[Record]) -> set[str]:
+    """The keys of those of ``records`` that have a conflict beside them."""
+    ends = [end for record in records for end in _key_range(record.id)]
+    values = {f"end_{place}": end for place, end in enumerate(ends)}
+    with database.reading() as connection:
+        found = connection.read(_conflicts_in_ranges(len(records)), values)
+    return {event_key(*row) for row in found}
+
+
+@lru_cache
+def _conflicts_in_ranges(count: int) -> sa.Executable:
+    """By key, because the index of states would read every conflict of the source."""
+    ends = [sa.bindparam(f"end_{place}", type_=Digest) for place in range(2 * count)]
+    ranges = map(events.c.event_key.between, ends[::2], ends[1::2])
+    query = sa.select(events.c.source, events.c.tenant, events.c.event_id)
+    return query.where(sa.or_(sa.false(), *ranges), events.c.state == State.CONFLICT.value)
+
+
+def _key_range(event_id: str) -> tuple[str, str]:
+    prefix = key_prefix(event_id)
+    return prefix.ljust(64, "0"), prefix.ljust(64, "f")
 
 
 def stored_types(database: Database, sources: Sequence[str], most: int) -> set[str] | None:
@@ -132,8 +156,7 @@ def _conditions(selection: Selection) -> Iterator[sa.ColumnElement[bool]]:
     if selection.keys:
         yield key.in_(selection.keys)
     elif selection.ids:
-        prefixes = map(key_prefix, selection.ids)
-        yield sa.or_(*(key.between(it.ljust(64, "0"), it.ljust(64, "f")) for it in prefixes))
+        yield sa.or_(*(key.between(*_key_range(it)) for it in selection.ids))
     if selection.tenant is not None:
         yield events.c.tenant == selection.tenant
     if selection.types:

@@ -1,0 +1,177 @@
+"""The list, the search and one event's page."""
+
+import html
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import time_machine
+
+from webhooks.dashboard import event_view, listing
+
+from ..support.shop import days_ago, stripe_event
+from .test_dashboard import mount, page_of, text_of
+
+
+def link(response, label):
+    return html.unescape(re.search(rf'href="([^"]*)">{label}', response.text)[1])
+
+
+def buttons(response):
+    heading = re.search(r'<header class="heading">.*?</header>', response.text, re.DOTALL)[0]
+    return re.findall(r'class="button[^>]*>(\w+)', heading)
+
+
+def invoice(email, total):
+    lines = [{"description": f"Item {number}", "amount": number} for number in range(700)]
+    return stripe_event(customer_email=email, lines=lines, total=total)
+
+
+def test_show_prints_every_field_in_which_a_conflict_differs(lite):
+    lite.ledger()
+    lite.deliver(invoice("a@example.com", 100))
+    lite.deliver(invoice("b@example.com", 999))
+    shown = " ".join(lite.cli("show", "evt_1").stdout.split())
+    assert "- First version, which ran + This conflict, which has not run" in shown
+    assert 'data.object.customer_email - "a@example.com" + "b@example.com"' in shown
+    assert "data.object.total - 100 + 999" in shown
+
+
+def test_differences_that_do_not_fit_are_left_to_show(lite):
+    lite.ledger()
+    client = mount(lite)
+    for amount in (1, 2):
+        lite.deliver(stripe_event(lines=[amount] * 3000))
+    assert "There is more than fits here" in text_of(client.get(page_of(lite)))
+    assert "lines[2999]" in lite.cli("show", lite.show()["key"]).stdout
+
+
+def test_conflicts_are_marked_in_the_list_and_all_can_be_reached(shop, monkeypatch):
+    monkeypatch.setattr(event_view, "CONFLICTS_A_PAGE", 2)
+    shop.ledger()
+    shop.ledger("other")
+    client = mount(shop)
+    for amount in range(4):
+        shop.deliver(stripe_event(amount=amount))
+    path = page_of(shop)
+    shop.deliver(stripe_event("evt_2"))
+    shop.deliver(stripe_event(), "other")
+    rows = re.findall(r"done (conflict )?(evt_\d) paid (\w+)", text_of(client.get("/admin/events")))
+    assert rows == [
+        ("", "evt_1", "other"),
+        ("", "evt_2", "stripe"),
+        ("conflict ", "evt_1", "stripe"),
+    ]
+    newer = client.get(path)
+    assert "These are 1 to 2 of 3" in text_of(newer)
+    older = client.get(link(newer, "Older conflicts"))
+    assert re.findall(r"<ins>(\d)<", newer.text + older.text) == ["3", "2", "1"]
+
+
+def test_a_payload_that_is_cut_within_a_string_says_so(lite):
+    lite.ledger()
+    client = mount(lite)
+    lite.deliver(stripe_event(html='<a href="x">' * 10_000))
+    page = client.get(page_of(lite))
+    assert "Its beginning; download it for the rest" in page.text
+    assert "<a href=\\" not in page.text
+
+
+def test_text_is_shown_as_written_apart_from_controls_and_overrides(lite):
+    lite.ledger()
+    client = mount(lite)
+    written = "Total\xa0: 1\u202f234,50\xa0€\u3000می\u200cکنم 👩\u200d💻 \U0001fae8"
+    lite.deliver(stripe_event(**{"שם": written, "file": "a\u202eb\x9bc"}))
+    for shown in (client.get(page_of(lite)).text, lite.cli("show", "evt_1").stdout):
+        assert all(part in shown for part in (written, "שם", r"a\u202eb\x9bc"))
+
+
+def test_an_event_that_did_not_run_says_why_and_offers_only_what_acts(lite):
+    source = lite.source(accept=lambda event: event.id != "refused")
+    source.on("paid")(lambda event: None)
+    client = mount(lite)
+    with days_ago(40):
+        lite.deliver(id="pruned")
+    lite.cli("prune")
+    lite.deliver(id="ignored", type="other")
+    lite.deliver(id="refused")
+    for event_id, sentence, offered in [
+        ("ignored", "no handler matched its type", ["Download"]),
+        ("refused", "accept function refused it", ["Restore", "Download"]),
+        ("pruned", "Its payload has been pruned", []),
+    ]:
+        page = client.get(page_of(lite, event_id))
+        assert sentence in text_of(page)
+        assert sentence in lite.cli("show", event_id).stdout
+        assert buttons(page) == offered
+
+
+@pytest.mark.parametrize(("option", "word"), [("once", "another"), ("latest", "a newer")])
+def test_a_skipped_handler_says_why(lite, option, word):
+    lite.source().on("*", **{option: lambda event: "order"})(lambda event: None)
+    client = mount(lite)
+    lite.deliver(stripe_event("evt_0", created=1797000009))
+    lite.deliver(stripe_event("evt_1"))
+    page = client.get(page_of(lite))
+    assert f"had handled {word} event with the same {option}= key" in text_of(page)
+    assert buttons(page) == ["Download"]
+
+
+def test_an_event_that_cannot_be_decrypted_has_a_page_that_says_so(url, make_shop):
+    writer = make_shop(url, WEBHOOKS_ENCRYPTION_KEYS=["A" * 43 + "="])
+    writer.ledger()
+    writer.broken = True
+    for amount in (1, 2):
+        writer.deliver(stripe_event(amount=amount))
+    reader = make_shop(url)
+    reader.ledger()
+    page = mount(reader).get(page_of(writer))
+    assert page.status_code == 200
+    assert "Its payload cannot be read, so it cannot run" in text_of(page)
+    assert "This conflict cannot be read" in text_of(page)
+    assert buttons(page) == ["Discard"]
+
+
+def test_filters_take_the_pages_own_times_and_stray_spaces(lite):
+    lite.ledger()
+    client = mount(lite)
+    lite.deliver()
+    moment = re.search(r"\d{4}-\S+ \S+ UTC", text_of(client.get("/admin/events")))[0]
+    query = {"since": moment, "until": moment, "type": "paid "}
+    assert "evt_1" in text_of(client.get("/admin/events", query_string=query))
+
+
+def test_a_url_with_a_relative_time_becomes_one_that_keeps_its_list(lite):
+    lite.ledger()
+    client = mount(lite)
+    lite.deliver()
+    shared = client.get("/admin/events?until=4m").location
+    with time_machine.travel(datetime.now(UTC) + timedelta(hours=1)):
+        assert "No events match" in text_of(client.get(shared))
+
+
+def test_a_long_timeline_is_paged_oldest_first(shop, monkeypatch):
+    monkeypatch.setattr(listing, "PAGE", 2)
+    shop.ledger()
+    client = mount(shop)
+    for number in range(3):
+        shop.deliver(stripe_event(f"evt_{number}", customer="cus_1"))
+    first = client.get("/admin/search?q=cus_1")
+    second = client.get(link(first, "Later"))
+    assert re.findall(r">evt_(\d)<", first.text + second.text) == ["0", "1", "2"]
+
+
+def test_a_search_says_when_it_may_have_missed_events(lite):
+    lite.ledger(references=lambda event: [event.data["absent"]])
+    client = mount(lite)
+    lite.deliver()
+    assert "may miss 1 event" in text_of(client.get("/admin/search?q=order_1"))
+    assert "Some may be missing" in text_of(client.get(page_of(lite)))
+
+
+@pytest.mark.parametrize(
+    ("query", "status"), [("q=%00%ff", 200), ("q=+", 302), ("q=a&after=x", 400), ("", 302)]
+)
+def test_a_bad_search_gets_an_answer(shop, query, status):
+    shop.ledger()
+    assert mount(shop).get(f"/admin/search?{query}").status_code == status

@@ -1,0 +1,56 @@
+"""Why an event or a handler is as it is, in sentences, for ``show`` and the dashboard."""
+
+from collections.abc import Iterator
+
+from ..model.records import Origin, Outcome, Record, State
+from ..model.redaction import PLACEHOLDER
+from ..running.source import Source
+from .history import History
+
+OUTCOMES = {
+    Outcome.REPEAT: "Skipped, because it had handled another event with the same once= key.",
+    Outcome.STALE: "Skipped, because it had handled a newer event with the same latest= key.",
+    Outcome.RETRY: "It asked to be tried again later.",
+    Outcome.GAVE_UP: "It gave up, so only a replay runs it again.",
+}
+
+
+def explanations(history: History, source: Source | None) -> Iterator[str]:
+    record = history.record
+    if source is None:
+        yield f"The source {record.source} is not configured in this app, so nothing can run."
+    if record.origin is Origin.MARKED:
+        yield "This event is marked as handled by an earlier system, with mark-done."
+    elif not record.erased and (sentence := _of_state(record, source)):
+        yield sentence
+    if record.erased:
+        yield "Its content has been erased, so it can never run. Its ID still stops duplicates."
+    elif history.unreadable:
+        yield f"Its payload cannot be read, so it cannot run: {history.unreadable.reason}."
+    elif record.pruned and record.origin is not Origin.MARKED:
+        yield (
+            "Its payload has been pruned, so it can be replayed only from a file. "
+            "Its ID still stops duplicates."
+        )
+    elif record.content and PLACEHOLDER in record.content.payload:
+        yield "Fields named in redact= were replaced before it was stored, and cannot be recovered."
+
+
+def _of_state(record: Record, source: Source | None) -> str | None:
+    if record.state is State.CONFLICT:
+        return "This is a conflict, which never runs. The first version is no longer stored."
+    if record.defect:
+        return f"This element of a batch is not an event, so it cannot run: {record.defect}."
+    if record.state is State.IGNORED:
+        now = " One does now." if source and source.matching(record.type) else ""
+        return f"It was ignored, because no handler matched its type when it arrived.{now}"
+    if record.state is State.DISCARDED:
+        # A person's discard is a change, and every change raises the version.
+        if not record.version:
+            return "The source's accept function refused it, so no handler has run."
+        if not (record.handlers or record.attempts or record.replays):
+            return "The source's accept function or a person discarded it before any handler ran."
+        return "Someone discarded it, so its unfinished handlers will not run."
+    if record.state is State.DEAD:
+        return "It is out of attempts, or a handler gave up. The worker will not try it again."
+    return None
