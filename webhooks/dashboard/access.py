@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 
 from flask import Blueprint, Response, current_app, g, request, url_for
+from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import Forbidden
 from werkzeug.wrappers import Response as BaseResponse
 
@@ -13,6 +14,7 @@ from ..errors import ConfigurationError
 
 _COOKIE = "webhooks_csrf"
 _FIELD = "webhooks_token"
+_AUTHORIZED = "webhooks.authorized"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -21,27 +23,31 @@ _HEADERS = {
 }
 
 
-def require_authorization(blueprint: Blueprint, authorize: Callable[[], object]) -> None:
-    """Let a request reach ``blueprint`` only if ``authorize()`` returns ``True``."""
+def require_authorization(
+    blueprint: Blueprint,
+    authorize: Callable[[], object],
+    refuse: Callable[[], ResponseReturnValue] = lambda: Forbidden().get_response(),
+) -> None:
+    """Let a request reach ``blueprint`` only if ``authorize()`` returns ``True``.
+
+    A POST needs its form's token as well. ``refuse`` answers a request that lacks either.
+    """
     if not callable(authorize):
         raise ConfigurationError("authorize= must be a function that returns True to let one in.")
 
     @blueprint.before_request
-    def check() -> BaseResponse | None:
+    def check() -> ResponseReturnValue | None:
         verdict = current_app.ensure_sync(authorize)()
         if isinstance(verdict, BaseResponse):
             return verdict
         if verdict is not True:
-            return Forbidden().get_response()
-        if request.method == "POST" and not _has_token():
-            reason = "The form has expired or came from another site. Reload the page."
-            return Forbidden(reason).get_response()
-        g.webhooks_authorized = True
-        return None
+            return refuse()
+        request.environ[_AUTHORIZED] = True
+        return refuse() if request.method == "POST" and not _has_token() else None
 
     @blueprint.after_request
     def protect(response: Response) -> Response:
-        if g.pop("webhooks_authorized", False):  # the app's own login page keeps its own policy
+        if is_authorized():  # the app's own login page keeps its own policy
             response.headers.update(_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         if token := g.pop("webhooks_new_token", None):
@@ -50,6 +56,11 @@ def require_authorization(blueprint: Blueprint, authorize: Callable[[], object])
                 _COOKIE, token, path=path, secure=secure, httponly=True, samesite="Lax"
             )
         return response
+
+
+def is_authorized() -> bool:
+    """Whether ``authorize()`` has let this request in."""
+    return _AUTHORIZED in request.environ
 
 
 def form_tokens() -> dict[str, str]:

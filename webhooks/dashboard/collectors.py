@@ -11,6 +11,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.registry import Collector
 
 from .. import signals
+from ..errors import ConfigurationError
 from ..model.events import Event
 from ..model.logs import log
 from ..model.records import UNFINISHED, WAITING, Selection, State, now
@@ -20,6 +21,7 @@ from ..runtime import Runtime
 from ..store import counts, search
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
+from ..store.patience import Patience
 
 _REFUSALS = {
     400: "invalid",
@@ -73,82 +75,81 @@ def listen_to(app: object) -> None:
         signal.connect(receiver, app)
 
 
-class Backlog(Collector):
+class Stored(Collector):
     """Read from the database at each scrape, so it is the same from every worker."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, patience: Patience) -> None:
+        self._runtime, self._patience = runtime, patience
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        size = GaugeMetricFamily(
-            "webhooks_backlog_events",
-            "Unfinished events and conflicts.",
-            labels=["source", "state"],
-        )
-        age = GaugeMetricFamily(
-            "webhooks_backlog_age_seconds",
-            "Of the oldest pending or failed event.",
-            labels=["source"],
-        )
-        database, sources = self._runtime.database, list(self._runtime.sources)
         try:
-            with database.reading() as connection:
-                numbers = counts.by_state(connection, sources, (*UNFINISHED, State.CONFLICT))
-            for source in sources:
-                oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))
-                age.add_metric(
-                    [source], (now() - oldest.received_at).total_seconds() if oldest else 0
-                )
-        except DATABASE_ERRORS as error:
+            database = self._runtime.database
+            if not database.app_holds_writes():
+                database.commit_open_session()  # the thread that reads may need its connection
+            gauges = self._patience.wait_for(database, self._read)
+        except (*DATABASE_ERRORS, ConfigurationError) as error:
             # The counters matter most during an outage, so the scrape goes on.
-            log.error("The backlog cannot be measured: %s", describe(error))
-            return
-        for (source, state), count in numbers.items():
-            size.add_metric([source, state.value], count)
-        yield from (size, age)
+            log.error("The metrics cannot be read from the database: %s", describe(error))
+            gauges = []
+        meaning = "1 if this scrape could read the database, otherwise 0."
+        yield GaugeMetricFamily("webhooks_database_up", meaning, value=bool(gauges))
+        yield from gauges
+
+    def _read(self) -> list[GaugeMetricFamily]:
+        with self._runtime.app.app_context():
+            return [*_backlog(self._runtime), *_traffic(self._runtime)]
 
 
-class Traffic(Collector):
-    """Refusals and silence, from the database as well."""
+def _backlog(runtime: Runtime) -> Iterator[GaugeMetricFamily]:
+    size = GaugeMetricFamily(
+        "webhooks_backlog_events", "Unfinished events and conflicts.", labels=["source", "state"]
+    )
+    age = GaugeMetricFamily(
+        "webhooks_backlog_age_seconds", "Of the oldest pending or failed event.", labels=["source"]
+    )
+    database, sources = runtime.database, list(runtime.sources)
+    with database.reading() as connection:
+        numbers = counts.by_state(connection, sources, (*UNFINISHED, State.CONFLICT))
+    for (source, state), count in numbers.items():
+        size.add_metric([source, state.value], count)
+    for source in sources:
+        oldest = search.oldest(database, Selection(sources=(source,), states=WAITING))
+        age.add_metric([source], (now() - oldest.received_at).total_seconds() if oldest else 0)
+    yield from (size, age)
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        try:
-            flows = traffic.of(self._runtime.tally, list(self._runtime.sources))
-        except DATABASE_ERRORS as error:
-            log.error("Refusals and silence cannot be measured: %s", describe(error))
-            return
-        refusals = GaugeMetricFamily(
-            "webhooks_recent_refusals", "In the last day.", labels=["source", "cause"]
+def _traffic(runtime: Runtime) -> Iterator[GaugeMetricFamily]:
+    """Refusals and silence."""
+    refusals = GaugeMetricFamily(
+        "webhooks_recent_refusals", "In the last day.", labels=["source", "cause"]
+    )
+    kept, last, refusing, silent = (
+        GaugeMetricFamily(f"webhooks_{name}", meaning, labels=["source"])
+        for name, meaning in (
+            ("kept_refusals", "Requests that wait for replay --refused."),
+            ("last_delivery_timestamp_seconds", "Of the last accepted delivery."),
+            ("source_refusing", "1 if signed-looking requests are refused and none accepted."),
+            ("source_silent", "1 if there was no delivery for longer than expect_every."),
         )
-        kept, last, refusing, silent = (
-            GaugeMetricFamily(f"webhooks_{name}", meaning, labels=["source"])
-            for name, meaning in (
-                ("kept_refusals", "Requests that wait for replay --refused."),
-                ("last_delivery_timestamp_seconds", "Of the last accepted delivery."),
-                ("source_refusing", "1 if signed-looking requests are refused and none accepted."),
-                ("source_silent", "1 if there was no delivery for longer than expect_every."),
-            )
-        )
-        for flow in flows:
-            for cause in Cause:
-                refusals.add_metric([flow.source, cause.value], flow.refusals[cause])
-            kept.add_metric([flow.source], flow.kept)
-            refusing.add_metric([flow.source], flow.is_refusing)
-            silent.add_metric([flow.source], flow.is_silent)
-            if flow.last_delivery_at:
-                last.add_metric([flow.source], flow.last_delivery_at.timestamp())
-        yield from (refusals, kept, last, refusing, silent)
+    )
+    for flow in traffic.of(runtime.tally, list(runtime.sources)):
+        for cause in Cause:
+            refusals.add_metric([flow.source, cause.value], flow.refusals[cause])
+        kept.add_metric([flow.source], flow.kept)
+        refusing.add_metric([flow.source], flow.is_refusing)
+        silent.add_metric([flow.source], flow.is_silent)
+        if flow.last_delivery_at:
+            last.add_metric([flow.source], flow.last_delivery_at.timestamp())
+    yield from (refusals, kept, last, refusing, silent)
 
 
-def exposition(runtime: Runtime, *, across_processes: bool) -> tuple[bytes, str]:
+def exposition(
+    runtime: Runtime, patience: Patience, *, across_processes: bool
+) -> tuple[bytes, str]:
     registry = CollectorRegistry()
     if across_processes:
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
     else:
         registry.register(REGISTRY)
-    registry.register(Backlog(runtime))
-    registry.register(Traffic(runtime))
+    registry.register(Stored(runtime, patience))
     return generate_latest(registry), CONTENT_TYPE_LATEST

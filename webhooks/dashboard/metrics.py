@@ -9,6 +9,7 @@ from flask import Blueprint, Response, request
 from ..blueprint import Webhooks
 from ..errors import ConfigurationError
 from ..model.logs import log
+from ..store.patience import Patience
 from . import access
 
 
@@ -28,11 +29,14 @@ class Metrics(Blueprint):
         super().__init__(f"{hooks.name}_metrics", __name__)
         access.require_authorization(self, authorize)
         self.record_once(lambda state: collectors.listen_to(state.app))
+        patience = Patience()
 
         @self.get("/metrics")
         def metrics() -> Response:
             shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
             if request.environ.get("wsgi.multiprocess") and not shared:
                 log.warning("These counters are one worker's: set PROMETHEUS_MULTIPROC_DIR.")
-            body, content_type = collectors.exposition(hooks._runtime(), across_processes=shared)
+            body, content_type = collectors.exposition(
+                hooks._runtime(), patience, across_processes=shared
+            )
             return Response(body, content_type=content_type)

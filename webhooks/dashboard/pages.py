@@ -4,19 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from flask import Blueprint, abort, request
-from flask.typing import ResponseReturnValue
-from werkzeug.exceptions import NotFound
 
 from ..blueprint import Webhooks
-from ..errors import ConfigurationError
 from ..model.events import event_key, is_key
-from ..model.logs import log
 from ..model.records import Record, Selection, State
 from ..store import search
-from ..store.database import DATABASE_ERRORS
-from ..store.dialects import describe
-from . import access, actions, first_event, notices, overview
+from . import actions, first_event, notices, overview
 from .event_pages import EventPages
+from .problems import Problems
 from .rendering import render
 
 
@@ -31,14 +26,11 @@ class Dashboard(Blueprint):
     def __init__(self, hooks: Webhooks, *, authorize: Callable[[], object]) -> None:
         super().__init__(f"{hooks.name}_dashboard", __name__, static_folder="static")
         self._runtime = hooks._runtime
-        access.require_authorization(self, authorize)
+        Problems(self._runtime, self._page).guard(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
         EventPages(self._runtime, self._page).add_to(self)
         self._buttons = actions.Buttons(self._runtime, self._page)
         self._buttons.add_to(self)
-        self.register_error_handler(NotFound, self._not_found)
-        for kind in (*DATABASE_ERRORS, ConfigurationError):
-            self.register_error_handler(kind, self._unavailable)
 
     def _page(self, template: str, **context: Any) -> str:
         context["offered"] = self._buttons.offered
@@ -63,14 +55,6 @@ class Dashboard(Blueprint):
 
     def _require(self, key: str) -> Record:
         return self._find(key) or abort(404)
-
-    def _not_found(self, error: Exception) -> ResponseReturnValue:
-        detail = "It may have been pruned, or its conflict discarded."
-        return self._page("problem", title="There is no such event", detail=detail), 404
-
-    def _unavailable(self, error: Exception) -> ResponseReturnValue:
-        log.error("The dashboard cannot reach the events: %s", describe(error))
-        return self._page("problem", title="The events cannot be read", detail=describe(error)), 503
 
 
 def _first_key(record: Record) -> str:

@@ -15,6 +15,7 @@ from .dialects import Dialect, Scope, Standing, describe, dialect_of
 from .encryption import NO_KEYS, Keyring
 from .private import connections_of, take_from
 from .sessions import Sessions
+from .tables import metadata
 from .transaction import Transaction, current_transaction
 
 #: What a database that is down, locked or out of connections raises.
@@ -158,6 +159,23 @@ class Database:
                 raise Unavailable(f"the database is unavailable: {describe(error)}") from error
             raise
         connection.afterwards.extend(function for _, function in transaction.callbacks)
+
+    def knocker(self) -> Callable[[], None]:
+        """A function for another thread, which hangs if a read of any of our tables would.
+
+        It reads no row and changes nothing. An error is an answer too, so it raises none.
+        """
+        # The connection that the app's Session holds may be the last one in the pool.
+        is_held = self._apps_connection() is not None
+        connect = self.dialect.connect_beside_pool if is_held else self.dialect.connect
+        tables = metadata.tables.values()
+        nothing = sa.select(*(sa.exists().select_from(it).where(sa.false()) for it in tables))
+
+        def knock() -> None:
+            with suppress(*DATABASE_ERRORS), connect() as core:
+                Connection(core, self.dialect, self.keyring).read(nothing)
+
+        return knock
 
     def revision(self) -> str | None:
         with self.dialect.connect() as core:

@@ -1,0 +1,92 @@
+"""What the dashboard answers when it cannot show a page, before and after authorization."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+
+from flask import Blueprint, Response, request, url_for
+from flask.typing import ResponseReturnValue
+from markupsafe import Markup
+from werkzeug.exceptions import BadRequest, NotFound
+
+from ..errors import ConfigurationError
+from ..model.logs import log
+from ..runtime import Runtime
+from ..store.database import DATABASE_ERRORS
+from ..store.dialects import describe
+from ..store.patience import NoAnswer, Patience
+from . import access
+from .rendering import render
+
+# The stylesheet needs authorization too, so a page that comes before that brings its own style.
+_STYLE = Markup(
+    "body{font:1rem/1.5 system-ui,sans-serif;max-width:32rem;margin:18vh auto;padding:0 1.5rem}"
+    "h1{font-size:1.4rem}"
+)
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+_POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; frame-ancestors 'none'"
+
+_EXPIRED = "The form has expired"
+_NOTHING_DONE = (
+    "Nothing was done. The page was open for too long, or the form came from another site. "
+    "Go back to the page, and press the button again."
+)
+
+
+class Problems:
+    """Flask also gives these handlers what ``authorize()`` and the app's own hooks raise.
+
+    So each of them asks whether the visitor has been let in, before it shows anything.
+    """
+
+    def __init__(self, runtime: Callable[[], Runtime], page: Callable[..., str]) -> None:
+        self._runtime, self._page = runtime, page
+        self._patience = Patience()
+
+    def guard(self, blueprint: Blueprint, authorize: Callable[[], object]) -> None:
+        # This comes first because authorize() may look its user up in the same database.
+        blueprint.before_request(self._give_up_if_the_database_hangs)
+        access.require_authorization(blueprint, authorize, self._forbidden)
+        blueprint.register_error_handler(BadRequest, self._bad_request)
+        blueprint.register_error_handler(NotFound, self._not_found)
+        for kind in (*DATABASE_ERRORS, ConfigurationError):
+            blueprint.register_error_handler(kind, self._unavailable)
+
+    def _give_up_if_the_database_hangs(self) -> None:
+        if request.endpoint != f"{request.blueprint}.static":
+            with suppress(ConfigurationError):  # the page meets it again, after authorization
+                database = self._runtime().database
+                self._patience.wait_for(database, database.knocker())
+
+    def _forbidden(self) -> ResponseReturnValue:
+        if not access.is_authorized():
+            return _closed(403, "You do not have access", "If you were signed in, sign in again.")
+        key = (request.view_args or {}).get("key")
+        event_url = key and url_for(".event", key=key)
+        return self._page("problem", title=_EXPIRED, detail=_NOTHING_DONE, event_url=event_url), 403
+
+    def _bad_request(self, error: BadRequest) -> ResponseReturnValue:
+        if request.method == "POST" and not access.is_authorized():  # as Flask-WTF refuses a form
+            return _closed(400, _EXPIRED, _NOTHING_DONE)
+        return error.get_response()
+
+    def _not_found(self, error: NotFound) -> ResponseReturnValue:
+        if not access.is_authorized():
+            return error.get_response()
+        detail = "It may have been pruned, or its conflict discarded."
+        return self._page("problem", title="There is no such event", detail=detail), 404
+
+    def _unavailable(self, error: Exception) -> ResponseReturnValue:
+        reason = describe(error)
+        log.error("The dashboard cannot reach the events: %s", reason)
+        if access.is_authorized():
+            return self._page("problem", title="The events cannot be read", detail=reason), 503
+        title = "No answer in time" if isinstance(error, NoAnswer) else "This page is unavailable"
+        return _closed(503, title, "Nothing was done. The app's log says why. Try again shortly.")
+
+
+def _closed(status: int, title: str, detail: str) -> Response:
+    """A page for anyone. It takes fixed words only, never those of an error."""
+    page = render("closed", title=title, detail=detail, style=_STYLE)
+    return Response(page, status, {"Content-Security-Policy": _POLICY})
