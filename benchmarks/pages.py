@@ -17,6 +17,7 @@ from .stock import database, fill
 PAGES = {
     "overview": "/",
     "overview, 7 days": "/?range=7d",
+    "source": "/sources/stripe",
     "events": "/events",
     "events, deep page": "/events?until=10d",
     "events by state": "/events?state=dead",

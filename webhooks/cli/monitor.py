@@ -1,18 +1,15 @@
 """``status`` and ``check``."""
 
-from collections.abc import Iterator
-
 import click
 from rich.table import Column
 from rich.text import Text
-from werkzeug.exceptions import BadRequest
 
-from ..errors import ConfigurationError
 from ..model.records import UNFINISHED, Record, Selection, State
 from ..model.text import counted, printable, span
-from ..operations import catching_up, health, traffic
+from ..operations import traffic
 from ..runtime import Runtime
 from ..store import counts, search
+from ..web import checkup
 from . import terminal
 from .command import examples, json_option
 from .filters import source_option, sources_named
@@ -98,34 +95,10 @@ def check(runtime: Runtime, source: tuple[str, ...]) -> None:
     events that cannot be decrypted, conflicts, a failed backfill, overdue pruning, an outdated
     schema, a missing CSRF exemption or too short a WEBHOOKS_KEEP_IDS.
     """
-    sources = sources_named(runtime, source)
-    problems = [*runtime.settings.problems(), *_csrf_problems(runtime)]
-    try:
-        problems += health.problems(runtime.database, runtime.settings, sources)
-        named = [runtime.sources[name] for name in sources]
-        problems += catching_up.problems(runtime.database, runtime.settings.backfill_every, named)
-        for notice in catching_up.waiting(runtime.database, named):
-            terminal.console().print(safe(notice, "yellow"), soft_wrap=True)
-        problems += [it for flow in traffic.of(runtime.tally, sources) for it in flow.problems()]
-    except ConfigurationError as error:
-        problems.append(str(error))
-    for problem in problems:
-        terminal.console().print(safe(problem, "red"), soft_wrap=True)
-    if problems:
+    found = checkup.findings(runtime, sources_named(runtime, source))
+    for each in sorted(found, key=lambda it: it.needs_a_person):
+        colour = "red" if each.needs_a_person else "yellow"
+        terminal.console().print(safe(str(each), colour), soft_wrap=True)
+    if any(each.needs_a_person for each in found):
         raise click.exceptions.Exit(1)
     terminal.console().print(safe("All is well.", "green"))
-
-
-def _csrf_problems(runtime: Runtime) -> Iterator[str]:
-    """Asks Flask-WTF's own hook what it would do with a delivery."""
-    app = runtime.app
-    hooks = app.before_request_funcs.get(None, [])
-    guards = [hook for hook in hooks if getattr(hook, "__module__", "").startswith("flask_wtf")]
-    for name, source in runtime.sources.items():
-        path = runtime.path(name, "tenant" if callable(source.secret) else None)
-        with app.test_request_context(path, method="POST"):
-            try:
-                for guard in guards:
-                    guard()
-            except (BadRequest, RuntimeError):  # RuntimeError means that there is no SECRET_KEY
-                yield f"{name}: Flask-WTF would refuse every delivery. Add csrf.exempt(hooks)."

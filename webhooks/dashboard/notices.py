@@ -29,6 +29,8 @@ _SENTENCES = {
     "restored": Notice("{events} restored."),
     "due": Notice("It is due, and runs when a worker takes it."),
     "not queued": Notice("{events} restored, but the defer function raised: press Replay.", True),
+    "backfilled": Notice("The backfill found {events} that had not arrived."),
+    "nothing_missed": Notice("The backfill found no event that had not arrived."),
     "ran": Notice("{events} replayed."),
     "succeeded": Notice("{handler} succeeded for {events}."),
     "unfinished": Notice("Of those, {number} cannot finish until another handler succeeds."),
@@ -52,6 +54,20 @@ _SENTENCES = {
     "searched": Notice(
         "There may be more: only the newest {number} failed and dead events were searched.", True
     ),
+    "failed_first": Notice("{events} stored, but a handler failed.", True),
+    "nothing_to_run": Notice("{events} needed no run: handled already, or ignored."),
+    "conflict": Notice("{events} stored as a conflict: the same ID, with other content.", True),
+    "too old": Notice("{events} too old to run safely: see replay --refused --force.", True),
+    "still_refused": Notice("Requests still refused, and still kept: {number}.", True),
+    "still_kept": Notice(
+        "Time ran out with {number} still kept: press again, or use replay --refused.", True
+    ),
+    "none_kept": Notice("No kept request holds an event to replay."),
+    "recovery_cut_off": Notice("The database was lost partway. It is safe to press again.", True),
+    "backfill_failed": Notice("The backfill failed.", True),
+    "backfill_stopped": Notice("Time ran out before the backfill ended: use the command.", True),
+    "backfill_busy": Notice("Another backfill is running, so none was started.", True),
+    "backfill_waits": Notice("Backfill waits for the source's first delivery.", True),
 }
 
 

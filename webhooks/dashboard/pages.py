@@ -13,6 +13,7 @@ from . import actions, first_event, notices, overview
 from .event_pages import EventPages
 from .problems import Problems
 from .rendering import render
+from .source_pages import SourcePages
 
 
 class Dashboard(Blueprint):
@@ -29,6 +30,7 @@ class Dashboard(Blueprint):
         Problems(self._runtime, self._page).guard(self, authorize)
         self.add_url_rule("/", "overview", self._overview)
         EventPages(self._runtime, self._page).add_to(self)
+        SourcePages(self._runtime, self._page).add_to(self)
         self._buttons = actions.Buttons(self._runtime, self._page)
         self._buttons.add_to(self)
 
@@ -42,7 +44,7 @@ class Dashboard(Blueprint):
         shown = overview.overview(runtime, overview.RANGES[chosen])
         sources = runtime.sources
         if not shown["counts"].total():
-            return self._page("empty", starts=first_event.starts(runtime))
+            return self._page("empty", starts=first_event.starts(runtime), **shown)
         providers = {name: type(source.provider).__name__ for name, source in sources.items()}
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown

@@ -18,6 +18,7 @@ KeyOfEvent = Callable[[Event], object]
 class Handler:
     name: str
     function: Callable[[Event], object]
+    types: tuple[str, ...]
     patterns: tuple[re.Pattern[str], ...]
     once: KeyOfEvent | None
     latest: KeyOfEvent | None
@@ -84,8 +85,8 @@ class Handlers:
                     "or another order= or timeout=. Give all its types to one on(), or each "
                     "registration its own name=."
                 )
-            patterns += earlier.patterns
-        handler = Handler(name, function, patterns, once, latest, order, timeout)
+            types, patterns = [*earlier.types, *types], patterns + earlier.patterns
+        handler = Handler(name, function, tuple(types), patterns, once, latest, order, timeout)
         # Replaced whole, because requests in other threads may be reading it.
         self.by_name = {**self.by_name, name: handler}
 

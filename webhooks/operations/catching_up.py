@@ -4,12 +4,15 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from ..backfill.base import ListingFailed
+from ..model.findings import OVERDUE_AFTER, Finding, Kind
 from ..model.logs import fields, log
 from ..model.records import now
 from ..model.text import absolute, counted, relative
+from ..model.verdicts import Verdict
 from ..receiving.inbox import Inbox
 from ..running.failures import summary
 from ..running.source import Source
@@ -17,11 +20,21 @@ from ..store import backfills
 from ..store.backfills import Progress
 from ..store.database import DATABASE_ERRORS, Database
 from .backfill import Backfill, Unusable, history_ends
-from .health import OVERDUE_AFTER
 
 #: Each pass begins this long before the mark, because providers list some events late.
 OVERLAP = timedelta(hours=1)
 _SHORTEST_LEASE, _LONGEST_LEASE = timedelta(seconds=3), timedelta(minutes=1)
+
+
+@dataclass
+class Pass:
+    """What one pass did."""
+
+    #: Events that it stored, and how many of those then failed in a handler.
+    recovered: int = 0
+    failed: int = 0
+    problem: str | None = None
+    was_stopped: bool = False
 
 
 def status(database: Database, source: str) -> Progress | None:
@@ -42,6 +55,14 @@ def catch_up(
     It returns ``None`` if it made no pass: the source has had no delivery, or someone else is at
     it. ``in_worker``, it also makes none unless one is due, and leaves the events it stores due.
     """
+    made = try_pass(inbox, source, in_worker=in_worker, is_stopping=is_stopping)
+    return status(inbox.database, source.name) if made else None
+
+
+def try_pass(
+    inbox: Inbox, source: Source, *, in_worker: bool, is_stopping: Callable[[], bool]
+) -> Pass | None:
+    """As :func:`catch_up`, but it returns what this pass did."""
     database, every = inbox.database, inbox.dispatcher.settings.backfill_every
     seen = backfills.begin(database, source.name)
     # A time too far in the future was written by a wrong clock, and must not stop backfill.
@@ -55,8 +76,7 @@ def catch_up(
     with _holding(inbox, source.name, holder, lease):
         since = _resumes_at(inbox, seen, OVERLAP)
         with Backfill(inbox, source, since, now(), leave_to_worker=in_worker) as run:
-            _make_pass(run, seen, is_stopping)
-    return status(database, source.name)
+            return _make_pass(run, seen, is_stopping)
 
 
 def note_reviewed(run: Backfill) -> None:
@@ -67,26 +87,23 @@ def note_reviewed(run: Backfill) -> None:
         backfills.record_success(database, name, run.until, run.recovered, reviewed=True)
 
 
-def waiting(database: Database, sources: Iterable[Source]) -> Iterator[str]:
-    """What ``check`` mentions without failing."""
+def findings(database: Database, every: timedelta, sources: Iterable[Source]) -> Iterator[Finding]:
     for source in sources:
-        if source.backfill is not None and status(database, source.name) is None:
-            yield f"{source.name}: backfill waits for the source's first delivery."
-
-
-def problems(database: Database, every: timedelta, sources: Iterable[Source]) -> Iterator[str]:
-    """What ``check`` fails for."""
-    for source in sources:
-        if source.backfill is None or not (seen := status(database, source.name)):
+        if source.backfill is None:
+            continue
+        if not (seen := status(database, source.name)):
+            problem = "backfill waits for the source's first delivery."
+            yield Finding(Kind.BACKFILL_WAITS, source.name, problem)
             continue
         since = f"{seen.mark or seen.first_delivery_at:%Y-%m-%dT%H:%M:%S}"
         command = f"`backfill --source {source.name} --since {since}`"
         last = seen.ended_at or seen.first_delivery_at
         if seen.problem:
-            problem = seen.problem.rstrip(".")
-            yield f"{source.name}: backfill failed {relative(last)}: {problem}. Try {command}."
+            problem = f"backfill failed {relative(last)}: {seen.problem.rstrip('.')}."
+            yield Finding(Kind.BACKFILL, source.name, problem, f"Try {command}.")
         elif every and not seen.is_running and now() - last > every + OVERDUE_AFTER:
-            yield f"{source.name}: backfill is overdue. Run `work`, or {command}."
+            advice = f"Run `work`, or {command}."
+            yield Finding(Kind.BACKFILL, source.name, "backfill is overdue.", advice)
 
 
 def _is_ahead(moment: datetime | None, by_less_than: timedelta) -> bool:
@@ -100,18 +117,19 @@ def _resumes_at(inbox: Inbox, seen: Progress, overlap: timedelta = timedelta()) 
     return max(earliest, seen.mark - overlap)
 
 
-def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -> None:
+def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -> Pass:
     database, name = run.inbox.database, run.source.name
     extra = fields(name, "backfill")
-    problem, others, reviewed = None, 0, seen.reviewed_until
+    problem, others, failed, reviewed = None, 0, 0, seen.reviewed_until
     if run.is_beyond_reach and seen.mark and seen.mark < run.since:
         problem = f"the provider no longer lists all events since {absolute(seen.mark)}"
     try:
         if any(is_stopping() for _ in run.fetch()):
-            return
+            return Pass(was_stopped=True)
         for each in run.take():
+            failed += not isinstance(each, Unusable) and each.verdict is Verdict.FAILED
             if is_stopping():
-                return
+                return Pass(run.recovered, failed, was_stopped=True)
             if isinstance(each, Unusable) and not (reviewed and each.at <= reviewed):
                 others += problem is not None
                 problem = problem or each.reason
@@ -131,6 +149,7 @@ def _make_pass(run: Backfill, seen: Progress, is_stopping: Callable[[], bool]) -
         backfills.record_problem(database, name, problem, run.recovered)
     else:
         backfills.record_success(database, name, run.until, run.recovered)
+    return Pass(run.recovered, failed, problem)
 
 
 @contextmanager

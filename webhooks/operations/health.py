@@ -1,80 +1,98 @@
-"""What ``check`` complains of, in the stored events."""
+"""What is wrong with the stored events."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
+from ..model.findings import OVERDUE_AFTER, Finding, Kind
 from ..model.records import FINISHED, Record, State, now
 from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.text import counted, span
 from ..store import counts, due, events, kept_refusals, removal
+from ..store.connection import Connection
 from ..store.database import Database
-from . import indexing
 
-#: How long past its due time an event may wait before that means that no worker is running.
-OVERDUE_AFTER = timedelta(minutes=10)
 #: How long an attempt may run before it is taken to hang.
 HUNG_AFTER = timedelta(minutes=1)
 _MOST_HUNG = 10
 _READ_IN_EACH_STATE = 5
 
 
-def problems(database: Database, settings: Settings, sources: Sequence[str]) -> Iterator[str]:
-    """Each names what is wrong and the command that deals with it."""
+def findings(
+    database: Database, settings: Settings, sources: Sequence[str], cap: int | None
+) -> list[Finding]:
+    """With ``cap``, no query reads more than about that many events."""
     with database.reading() as connection:
-        numbers = counts.by_state(connection, sources, (State.DEAD, State.CONFLICT))
-        overdue = {
-            name: counts.due_before(connection, name, now() - OVERDUE_AFTER) for name in sources
-        }
-        hung = [
-            record
-            for name in sources
-            for record in due.open_since(connection, name, now() - HUNG_AFTER, _MOST_HUNG)
-        ]
-        unpruned = removal.anything_older(
-            connection,
-            sources,
-            ids=now() - _with_grace(settings.keep_ids),
-            payloads=now() - _with_grace(settings.keep_payloads),
-            expiry=now() - timedelta(days=1),
-        )
-        too_old = now() - _with_grace(KEPT_FOR)
-        unpruned |= any(kept_refusals.any_older(connection, name, too_old) for name in sources)
-        kept_since = now() - settings.keep_payloads
-        unreadable = {
-            error.reason: error
-            for name in sources
-            for state in State
-            for error in events.unreadable_at_the_ends(
-                connection,
-                name,
-                state,
-                kept_since if state in FINISHED else None,
-                _READ_IN_EACH_STATE,
-            )
-        }
-    yield from map(str, unreadable.values())
-    for name in sources:
-        if dead := numbers[name, State.DEAD]:
-            yield f"{name}: {counted(dead, 'dead event')}. Use `replay` or `discard`."
-        if conflicts := numbers[name, State.CONFLICT]:
-            yield f"{name}: {counted(conflicts, 'conflict')}. Use `show`, then `discard`."
-        if overdue[name]:
-            late = f"{counted(overdue[name], 'event')} overdue by more than {span(OVERDUE_AFTER)}"
-            yield f"{name}: {late}. Is `work` running?"
-    yield from map(_hanging, hung)
-    yield from indexing.problems(database, sources)
-    if unpruned:
-        yield "Pruning is overdue. Run `work`, or `prune` on a schedule."
+        found = _unreadable(connection, settings, sources, quick=cap is not None)
+        for name in sources:
+            found += _unfinished(connection, name, cap)
+        if _is_unpruned(connection, settings, sources, cap):
+            advice = "Run `work`, or `prune` on a schedule."
+            found.append(Finding(Kind.UNPRUNED, None, "Pruning is overdue.", advice))
+    return found
 
 
-def _hanging(record: Record) -> str:
-    left = (name for name, outcome in record.handlers.items() if not outcome.settled)
-    return (
-        f"{record.source}: handler {next(left, '')!r} began on event {record.id!r} "
-        f"{span(now() - (record.started_at or now()))} ago and has not ended. The log has its "
-        "stack, unless its process died. Give it a timeout=."
+def _unfinished(connection: Connection, source: str, cap: int | None) -> Iterator[Finding]:
+    def some(number: int, noun: str) -> str:
+        return ("at least " if cap and number >= cap else "") + counted(number, noun)
+
+    numbers = counts.by_state(connection, [source], (State.DEAD, State.CONFLICT), cap)
+    if dead := numbers[source, State.DEAD]:
+        advice = "Use `replay` or `discard`."
+        yield Finding(Kind.DEAD, source, f"{some(dead, 'dead event')}.", advice)
+    if conflicts := numbers[source, State.CONFLICT]:
+        advice = "Use `show`, then `discard`."
+        yield Finding(Kind.CONFLICT, source, f"{some(conflicts, 'conflict')}.", advice)
+    if overdue := due.count_before(connection, source, now() - OVERDUE_AFTER, cap):
+        late = f"{some(overdue, 'event')} overdue by more than {span(OVERDUE_AFTER)}."
+        yield Finding(Kind.OVERDUE, source, late, "Is `work` running?")
+    yield from map(
+        _hanging, due.open_since(connection, source, now() - HUNG_AFTER, _MOST_HUNG, cap)
     )
+
+
+def _hanging(record: Record) -> Finding:
+    left = (name for name, outcome in record.handlers.items() if not outcome.settled)
+    problem = (
+        f"handler {next(left, '')!r} began on event {record.id!r} "
+        f"{span(now() - (record.started_at or now()))} ago and has not ended."
+    )
+    advice = "The log has its stack, unless its process died. Give it a timeout=."
+    return Finding(Kind.HUNG, record.source, problem, advice, record.key)
+
+
+def _unreadable(
+    connection: Connection, settings: Settings, sources: Sequence[str], quick: bool
+) -> list[Finding]:
+    kept_since = now() - settings.keep_payloads
+    by_reason = {
+        error.reason: error
+        for name in sources
+        for state in State
+        for error in events.unreadable_at_the_ends(
+            connection,
+            name,
+            state,
+            kept_since if state in FINISHED else None,
+            _READ_IN_EACH_STATE,
+            keys_only=quick,
+        )
+    }
+    return [Finding(Kind.UNREADABLE, None, str(error)) for error in by_reason.values()]
+
+
+def _is_unpruned(
+    connection: Connection, settings: Settings, sources: Sequence[str], cap: int | None
+) -> bool:
+    too_old = now() - _with_grace(KEPT_FOR)
+    return removal.anything_older(
+        connection,
+        sources,
+        ids=now() - _with_grace(settings.keep_ids),
+        payloads=now() - _with_grace(settings.keep_payloads),
+        expiry=now() - timedelta(days=1),
+        cap=cap,
+    ) or any(kept_refusals.any_older(connection, name, too_old) for name in sources)
 
 
 def _with_grace(keep: timedelta) -> timedelta:

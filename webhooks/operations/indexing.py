@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from ..errors import CallbackFailed, Unreadable
+from ..model.findings import Finding, Kind
 from ..model.logs import log
 from ..model.records import Record
 from ..model.text import counted
@@ -31,12 +32,21 @@ def catch_up(database: Database, sources: Iterable[Source], seconds: float | Non
 
 
 def problems(database: Database, sources: Sequence[str]) -> list[str]:
+    return [str(each) for each in findings(database, sources)]
+
+
+def findings(database: Database, sources: Sequence[str], cap: int | None = None) -> list[Finding]:
     """Why a search by ``about`` may miss events, even after catching up."""
     with database.reading() as connection:
-        found = references.missing(connection, sources)
+        found = references.missing(connection, sources, cap)
+    more = " or more" if cap and sum(number for *_, number in found) >= cap else ""
     return [
-        f"{source}: `--about` may miss {counted(number, 'event')}, because {problem}. "
-        "The log has the error. Each search, and `prune`, tries again."
+        Finding(
+            Kind.UNINDEXED,
+            source,
+            f"`--about` may miss {counted(number, 'event')}{more}, because {problem}.",
+            "The log has the error. Each search, and `prune`, tries again.",
+        )
         for source, problem, number in found
     ]
 

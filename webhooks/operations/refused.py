@@ -1,6 +1,6 @@
 """Verifying kept requests again, and storing and running those that pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -38,10 +38,14 @@ class Recovery:
     admit_old: bool = False
     dry_run: bool = False
 
-    def run(self) -> Iterator[Report | StillRefused]:
+    def run(
+        self, is_stopping: Callable[[], bool] = lambda: False
+    ) -> Iterator[Report | StillRefused]:
         """Oldest first. A request is dropped only once all of its events are stored."""
         database = self.inbox.database
         for key, request in kept_refusals.oldest_first(database, self.selection.sources):
+            if is_stopping():
+                return
             if isinstance(request, kept_refusals.Sealed):
                 yield StillRefused(request.source, request.received_at, str(request.error))
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from ..model.findings import Finding, Kind
 from ..model.records import now
 from ..model.refusals import SIGNED_LOOKING, Cause
 from ..model.text import span
@@ -49,20 +50,24 @@ class Traffic:
     def is_silent(self) -> bool:
         return self.expect_every is not None and self.silence > self.expect_every
 
-    def problems(self) -> Iterator[str]:
+    def findings(self) -> Iterator[Finding]:
         if self.is_refusing:
             ((cause, _),) = self.refused_since.most_common(1)
+            problem = (
+                f"{self.refused_since.total():,} signed-looking requests refused "
+                f"in the last day ({cause}), and none accepted since."
+            )
             advice = _ADVICE.get(cause, "The log says why.")
-            yield (
-                f"{self.source}: {self.refused_since.total():,} signed-looking requests refused "
-                f"in the last day ({cause}), and none accepted since. {advice}"
-                + (" Once it is fixed, use `replay --refused`." if self.kept else "")
-            )
+            if self.kept:
+                advice += " Once it is fixed, use `replay --refused`."
+            yield Finding(Kind.REFUSING, self.source, problem, advice)
         if self.expect_every and self.is_silent:
-            yield (
-                f"{self.source}: no delivery for {span(self.silence)}, and one is expected every "
-                f"{span(self.expect_every)}. Is the webhook still on at the provider?"
+            problem = (
+                f"no delivery for {span(self.silence)}, and one is expected every "
+                f"{span(self.expect_every)}."
             )
+            advice = "Is the webhook still on at the provider?"
+            yield Finding(Kind.SILENT, self.source, problem, advice)
 
 
 def of(tally: Tally, sources: Sequence[str]) -> list[Traffic]:

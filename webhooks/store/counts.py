@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cache
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..model.records import WAITING, Failure, KeyKind, State, now
+from ..model.records import Failure, KeyKind, State, now
 from . import rows
 from .columns import to_microseconds
 from .connection import Connection
@@ -15,7 +16,19 @@ from .keys import IS_A_KEY
 from .tables import events, failures, keys
 
 _EVENT_STATES = [state.value for state in State if state is not State.CONFLICT]
+_NEXT_SOURCE = (
+    sa.select(events.c.source)
+    .where(events.c.source > sa.bindparam("after"))
+    .order_by(events.c.source)
+    .limit(1)
+)
 _BROKEN = (State.FAILED, State.DEAD)
+
+
+class TypeCount(NamedTuple):
+    type: str
+    events: int
+    last_received_at: datetime
 
 
 def by_state(
@@ -44,10 +57,26 @@ def _count_query(states: tuple[State, ...], cap: int | None) -> sa.Executable:
     return sa.select(*map(count, states))
 
 
-def due_before(connection: Connection, source: str, moment: datetime) -> int:
-    waiting = events.c.source == source, events.c.state.in_([state.value for state in WAITING])
-    query = sa.select(sa.func.count()).where(*waiting, events.c.due_at < moment)
-    return int(connection.read(query)[0][0])
+def stored_sources(connection: Connection, most: int) -> list[str]:
+    """The sources that have events. It reads one index entry for each."""
+    found = [""]
+    while len(found) <= most and (following := connection.read(_NEXT_SOURCE, {"after": found[-1]})):
+        found.append(following[0].source)
+    return found[1:]
+
+
+def ignored_types(connection: Connection, source: str, cap: int) -> list[TypeCount]:
+    """The types of the newest ``cap`` ignored events, the commonest first."""
+    newest = (
+        sa.select(events.c.type, events.c.received_at)
+        .where(events.c.source == source, events.c.state == State.IGNORED.value)
+        .order_by(events.c.received_at.desc())
+        .limit(cap)
+        .subquery()
+    )
+    query = sa.select(newest.c.type, sa.func.count(), sa.func.max(newest.c.received_at))
+    found = connection.read(query.group_by(newest.c.type))
+    return sorted(map(TypeCount._make, found), key=lambda each: (-each.events, each.type))
 
 
 def key_counts(connection: Connection) -> dict[str, int]:

@@ -111,16 +111,29 @@ def with_content(
 
 
 def unreadable_at_the_ends(
-    connection: Connection, source: str, state: State, since: datetime | None, most: int
+    connection: Connection,
+    source: str,
+    state: State,
+    since: datetime | None,
+    most: int,
+    *,
+    keys_only: bool,
 ) -> Iterator[Unreadable]:
-    """Tries the oldest and the newest events in a state, where a retired or a new key shows."""
+    """Tries the oldest and the newest events in a state, where a retired or a new key shows.
+
+    With ``keys_only``, it decrypts only the start of each payload, and unpacks none.
+    """
     time = events.c.received_at
     query = sa.select(events).where(events.c.source == source, events.c.state == state.value)
     for order in (time, time.desc()):
         some = query.where(time >= since) if since else query
         for row in connection.read(some.order_by(order).limit(most)):
             try:
-                rows.whole(connection.keyring, row, rows.all_pieces(connection, row))
+                if keys_only:
+                    with rows.naming(row):
+                        rows.first_piece(connection.keyring, row)
+                else:
+                    rows.whole(connection.keyring, row, rows.all_pieces(connection, row))
             except Unreadable as error:
                 yield error
 

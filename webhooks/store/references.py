@@ -70,10 +70,11 @@ def queued(
     return [row.event_key for row in connection.read(query.order_by(key).limit(most))]
 
 
-def missing(connection: Connection, sources: Sequence[str]) -> list[Missing]:
+def missing(connection: Connection, sources: Sequence[str], cap: int | None) -> list[Missing]:
     source, problem = unindexed.c.source, unindexed.c.problem
-    query = sa.select(source, problem, sa.func.count()).group_by(source, problem)
-    found = connection.read(query.where(source.in_(sources), problem.is_not(None)))
+    failed = sa.select(source, problem).where(source.in_(sources), problem.is_not(None))
+    some = failed.limit(cap).subquery()
+    found = connection.read(sa.select(*some.c, sa.func.count()).group_by(*some.c))
     return sorted(map(Missing._make, found))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -90,16 +91,32 @@ def anything_older(
     ids: datetime,
     payloads: datetime,
     expiry: datetime,
+    cap: int | None,
 ) -> bool:
-    finished = sa.select(events.c.seq).where(
-        events.c.source.in_(sources), events.c.state.in_([state.value for state in FINISHED])
+    """With ``cap``, it looks for payloads only in that many events, the last that prune reaches."""
+    times = {"ids": ids, "payloads": payloads}
+    expired = sa.select(keys.c.kind).where(keys.c.expires_at < expiry).order_by(keys.c.expires_at)
+    return bool(connection.read(expired.limit(1))) or any(
+        connection.read(_unpruned(cap), {"source": source, "state": state.value, **times})
+        for source in sources
+        for state in FINISHED
     )
-    queries: list[sa.Select[Any]] = [
-        finished.where(events.c.received_at < ids),
-        finished.where(events.c.received_at < payloads, _HAS_PAYLOAD),
-        sa.select(keys.c.kind).where(keys.c.expires_at < expiry),
-    ]
-    return any(connection.read(query.limit(1)) for query in queries)
+
+
+@cache
+def _unpruned(cap: int | None) -> sa.Executable:
+    def newest(before: str, sign: sa.ColumnElement[Any], most: int | None) -> sa.Select[Any]:
+        query = sa.select(sign.label("is_left")).where(
+            events.c.source == sa.bindparam("source"),
+            events.c.state == sa.bindparam("state"),
+            events.c.received_at < sa.bindparam(before),
+        )
+        some = (
+            query.order_by(events.c.received_at.desc()).limit(most) if most else query
+        ).subquery()
+        return sa.select(some).where(some.c.is_left)
+
+    return sa.union_all(newest("ids", sa.true(), 1), newest("payloads", _HAS_PAYLOAD, cap)).limit(1)
 
 
 def forget_everything(connection: Connection, sources: Sequence[str]) -> None:
