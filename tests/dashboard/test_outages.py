@@ -153,3 +153,15 @@ def test_tables_that_await_their_migration_count_as_down(make_shop, tmp_path):
     shop.app.register_blueprint(Metrics(shop.hooks, authorize=lambda: True))
     assert scrape(shop)["webhooks_database_up",] == 0
     assert "flask webhooks migrate" in shop.client.get("/admin/").text
+
+
+def test_the_query_that_looks_for_a_hang_is_valid_on_every_database(shop):
+    """Its errors are ignored, so a faulty one would go unnoticed."""
+    shop.ledger()
+    shop.app.register_blueprint(Dashboard(shop.hooks, authorize=lambda: False), url_prefix="/admin")
+    shop.deliver()
+    succeeded = []
+    with shop.app.app_context():
+        sa.event.listen(shop.db.engine, "after_cursor_execute", lambda *it: succeeded.append(it[2]))
+    assert shop.client.get("/admin/").status_code == 403
+    assert any("EXISTS" in it and "webhooks_events" in it for it in succeeded)
