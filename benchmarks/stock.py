@@ -84,6 +84,10 @@ def fill(url, count, state_of=lambda number: State.DONE, days=20, payload_of=Non
             if broken := [failure(n) for n in numbers if state_of(n) is State.DEAD]:
                 connection.execute(sa.insert(tables.failures), broken)
             connection.commit()
-    if url.startswith("postgresql"):  # as autovacuum would have, over those days
+    analyze(engine)
+
+
+def analyze(engine):
+    if engine.dialect.name == "postgresql":  # as autovacuum would have, over those days
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             connection.exec_driver_sql("VACUUM ANALYZE")
