@@ -132,6 +132,31 @@ def test_an_event_that_cannot_be_decrypted_has_a_page_that_says_so(url, make_sho
     assert buttons(page) == ["Discard"]
 
 
+def test_events_of_a_source_that_is_no_longer_configured_can_be_read(shop, make_shop):
+    shop.ledger("old")
+    shop.broken = True
+    shop.deliver(source="old")
+    later = make_shop(shop.url)
+    later.ledger()
+    client = mount(later)
+    for path in ("events", "events?source=old"):
+        assert "evt_1" in text_of(client.get(f"/admin/{path}"))
+    page = client.get("/admin/search?q=evt_1", follow_redirects=True)
+    assert "The source old is not configured" in text_of(page)
+    assert buttons(page) == ["Download"]
+
+
+def test_done_events_of_one_type_are_listed_without_the_others(shop):
+    shop.ledger()
+    client = mount(shop)
+    shop.deliver(id="evt_1", type="paid")
+    shop.deliver(id="evt_2", type="other")
+    shop.broken = True
+    shop.deliver(id="evt_3", type="paid")
+    page = client.get("/admin/events?state=done&type=paid")
+    assert re.findall(r">(evt_\d)<", page.text) == ["evt_1"]
+
+
 def test_filters_take_the_pages_own_times_and_stray_spaces(lite):
     lite.ledger()
     client = mount(lite)

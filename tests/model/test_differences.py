@@ -38,6 +38,11 @@ def test_a_long_list_does_not_bury_a_total():
     assert (found[0].path, len(found)) == ("total", 501)
 
 
+def test_no_difference_is_lost_among_thousands_of_objects():
+    found = between([{"a": [1]}] * 2500, [{"a": [2]}] * 2500)
+    assert sorted(each.path for each in found) == sorted(f"[{n}].a[0]" for n in range(2500))
+
+
 def test_each_change_within_a_long_string_is_shown():
     words = [f"word{number} " for number in range(3000)]
     first, second = (

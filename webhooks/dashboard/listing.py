@@ -8,16 +8,20 @@ from itertools import islice
 from ..model.records import Record, Selection, State
 from ..model.text import absolute, is_relative, parse_moment, wildcard
 from ..runtime import Runtime
-from ..store import search
+from ..store import counts, search
 from ..store.search import Position
 
 PAGE = 50
 _MOST_TYPES = 500
+_MOST_FORMER_SOURCES = 100
 FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 
 def sources(runtime: Runtime) -> tuple[str, ...]:
-    return tuple(runtime.sources)
+    """Those that are configured, and then those that only have events left."""
+    with runtime.database.reading() as connection:
+        stored = counts.stored_sources(connection, len(runtime.sources) + _MOST_FORMER_SOURCES)
+    return tuple(dict.fromkeys((*runtime.sources, *stored)))
 
 
 def filters_in(query: Mapping[str, str]) -> dict[str, str]:

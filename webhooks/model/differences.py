@@ -17,6 +17,8 @@ _SHORT = 200
 #: How many equal characters end such a stretch, and are shown on each side of it.
 _CONTEXT = 30
 _LOOK_AHEAD = 1000
+#: Beyond this many, lists and objects are entered at once, so the first differences come soon.
+_MOST_WAITING = 1000
 
 
 class Difference(NamedTuple):
@@ -36,18 +38,25 @@ def parsed(payload: str) -> Any:
 
 def between(first: Any, second: Any) -> Iterator[Difference]:
     """Of two :func:`parsed` payloads. Outer fields come first, so no long list buries a total."""
-    waiting = deque([iter([("", first, second)] if first != second else [])])
+    return _outer_first([("", first, second)] if first != second else [])
+
+
+def _outer_first(unequal: Iterable[tuple[str, Any, Any]]) -> Iterator[Difference]:
+    waiting = deque([unequal])
     while waiting:
         for path, a, b in waiting.popleft():
             if isinstance(a, str) and isinstance(b, str):
                 yield from _of_strings(path or "(payload)", a, b)
             elif type(a) is not type(b) or not isinstance(a, dict | list):
                 yield Difference(path or "(payload)", _written(a), _written(b))
-            waiting.extend(
-                _unequal_members(path, kind, *(it if type(it) is kind else kind() for it in (a, b)))
-                for kind in (dict, list)
-                if kind in (type(a), type(b))
-            )
+            for kind in (dict, list):
+                if kind in (type(a), type(b)):
+                    both = (it if type(it) is kind else kind() for it in (a, b))
+                    members = _unequal_members(path, kind, *both)
+                    if len(waiting) < _MOST_WAITING:
+                        waiting.append(members)
+                    else:
+                        yield from _outer_first(members)
 
 
 def _unequal_members(path: str, kind: type, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -145,6 +145,10 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
     if selection.ids or selection.keys or selection.about is not None:
         # These match few rows, so their own index is best. Python applies the rest.
         return [[] if selection.states else states]
+    is_narrowed = selection.tenant is not None or any("*" not in it for it in selection.types)
+    if selection.states == (State.DONE,) and is_narrowed:
+        # Most events are done. Put this way, the index of types or tenants leads.
+        states = [state.not_in([each.value for each in State if each is not State.DONE])]
     types = [[events.c.type == it] for it in dict.fromkeys(selection.types) if "*" not in it]
     if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:
         types = [[]]
