@@ -141,7 +141,13 @@ def test_events_of_a_source_that_is_gone_are_counted(shop, make_shop):
     later.ledger()
     other.source("elsewhere", Stripe(), secret=SECRET)
     later.app.register_blueprint(other, url_prefix="/other")
-    shown = text_of(mount(later).get("/admin/"))
+    client = mount(later)
+    response = client.get("/admin/")
+    assert 'href="/admin/events?source=old"' in response.text
+    assert "elsewhere" not in client.get("/admin/events").text
+    key = shop.show("evt_1", "--source", "elsewhere")["key"]
+    assert client.get(f"/admin/events/{key}").status_code == 404
+    shown = text_of(response)
     assert "holds events of old , which this app does not configure" in shown
     assert re.search(r"old not configured (0 )*1 ", shown)
     assert "No events yet" not in shown

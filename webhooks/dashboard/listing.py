@@ -7,7 +7,7 @@ from itertools import islice
 
 from ..model.records import Record, Selection, State
 from ..model.text import absolute, is_relative, parse_moment, wildcard
-from ..runtime import Runtime
+from ..runtime import Runtime, runtimes
 from ..store import counts, search
 from ..store.search import Position
 
@@ -19,9 +19,15 @@ FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 def sources(runtime: Runtime) -> tuple[str, ...]:
     """Those that are configured, and then those that only have events left."""
+    return (*runtime.sources, *former_sources(runtime))
+
+
+def former_sources(runtime: Runtime) -> list[str]:
+    """It leaves out those of the app's other ``Webhooks``, whose dashboards may admit others."""
+    known = {name for each in runtimes(runtime.app).values() for name in each.sources}
     with runtime.database.reading() as connection:
-        stored = counts.stored_sources(connection, len(runtime.sources) + _MOST_FORMER_SOURCES)
-    return tuple(dict.fromkeys((*runtime.sources, *stored)))
+        stored = counts.stored_sources(connection, len(known) + _MOST_FORMER_SOURCES)
+    return [name for name in stored if name not in known]
 
 
 def filters_in(query: Mapping[str, str]) -> dict[str, str]:

@@ -5,15 +5,13 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from ..model.records import UNFINISHED, Selection, State, now
-from ..runtime import Runtime, runtimes
+from ..runtime import Runtime
 from ..store import counts, search
-from ..store.connection import Connection
-from . import groups, health
+from . import groups, health, listing
 
 #: For each source, counting and charting stop after this many events.
 COUNT_CAP = 10_000
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(hours=24), "7d": timedelta(days=7)}
-_MOST_SOURCES = 100
 _BARS = 48
 _STACKED = (State.DEAD, State.FAILED, State.PENDING, State.DONE, State.IGNORED, State.DISCARDED)
 
@@ -36,13 +34,13 @@ class Chart(NamedTuple):
 
 def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
     sources, end = tuple(runtime.sources), now()
+    unconfigured = listing.former_sources(runtime)
     with runtime.database.reading() as connection:
         numbers = counts.by_state(connection, sources, cap=COUNT_CAP + 1)
         since = counts.reach(connection, sources, end - length, COUNT_CAP)
         width = max((end - since) / _BARS, timedelta(milliseconds=1))
         histogram = counts.histogram(connection, sources, since, width)
         failures = groups.of(connection, numbers)
-        unconfigured = _unconfigured(connection, runtime)
         numbers += counts.by_state(connection, unconfigured, cap=COUNT_CAP + 1)
     return {
         "health": health.of(runtime, sources, numbers),
@@ -53,13 +51,6 @@ def overview(runtime: Runtime, length: timedelta) -> dict[str, Any]:
         "groups": failures,
         "oldest": search.oldest(runtime.database, Selection(sources=sources, states=UNFINISHED)),
     }
-
-
-def _unconfigured(connection: Connection, runtime: Runtime) -> list[str]:
-    """Sources with events that no ``Webhooks`` of this app has. The others have their own pages."""
-    known = {name for each in runtimes(runtime.app).values() for name in each.sources}
-    stored = counts.stored_sources(connection, len(known) + _MOST_SOURCES)
-    return [name for name in stored if name not in known]
 
 
 def _chart(
