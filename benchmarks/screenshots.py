@@ -1,8 +1,11 @@
-"""Screenshots of each dashboard page, wide and narrow, on model-written events.
+"""Screenshots of each dashboard page, wide and narrow, light and dark, on model-written events.
 
 python -m benchmarks.screenshots FOLDER
+
+The README's docs/dashboard.png is a copy of overview-wide-light.png.
 """
 
+import itertools
 import logging
 import math
 import random
@@ -26,7 +29,7 @@ from . import payloads
 TYPES = (
     ["payment_intent.succeeded"] * 5 + ["invoice.paid"] * 2 + ["charge.refunded", "payout.created"]
 )
-VIEWS = {"wide": (1200, "light"), "dark": (1200, "dark"), "narrow": (390, "light")}
+SCREENS = {"wide": {"width": 1200, "height": 500}, "narrow": {"width": 390, "height": 844}}
 
 app = Flask(__name__)
 app.config["WEBHOOKS_DATABASE_URL"] = "sqlite://"
@@ -73,9 +76,14 @@ def a_day_of_events():
                 if 2.1 < hours < 3.4 and event["type"] == TYPES[0]:
                     event["data"]["object"]["description"], failed = "outage", event
                 deliver(client, "stripe", event)
-    failed["data"]["object"]["amount"] = 4900
+    payment = failed["data"]["object"]
+    for hours, kind in [(5, "payment_intent.created"), (0.5, "charge.refunded")]:
+        with time_machine.travel(now - hours * 3600):
+            event = payloads.event(kind) | {"type": kind, "data": {"object": payment}}
+            deliver(client, "stripe", event)
+    payment |= {"amount": 4900, "receipt_email": "accounts@example.com"}
     deliver(client, "stripe", failed)
-    return failed["id"]
+    return failed
 
 
 def main(folder):
@@ -91,10 +99,11 @@ def main(folder):
         ).new_page()
 
         def shoot(name):
-            for view, (width, scheme) in VIEWS.items():
-                page.set_viewport_size({"width": width, "height": 500})
+            page.wait_for_load_state()
+            for screen, scheme in itertools.product(SCREENS, ["light", "dark"]):
+                page.set_viewport_size(SCREENS[screen])
                 page.emulate_media(color_scheme=scheme)
-                page.screenshot(path=f"{folder}/{name}-{view}.png", full_page=True)
+                page.screenshot(path=f"{folder}/{name}-{screen}-{scheme}.png", full_page=True)
 
         page.goto(home)
         shoot("empty")
@@ -103,10 +112,18 @@ def main(folder):
         shoot("overview")
         page.goto(f"{home}events?until=2h")
         shoot("events")
-        page.goto(f"{home}events?id={failed}")
-        page.get_by_role("link", name=failed).last.click()
-        page.wait_for_load_state()
+        page.goto(f"{home}search?q={failed['data']['object']['id']}")
+        shoot("timeline")
+        page.goto(f"{home}search?q=pi_unknown")
+        shoot("nothing-found")
+        page.goto(f"{home}search?q={failed['id']}")
         shoot("event")
+        page.get_by_role("link", name="Discard…").click()
+        shoot("discard")
+        page.get_by_role("button", name="Discard").click()
+        shoot("discarded")
+        page.goto(f"{home}events/unknown")
+        shoot("not-found")
 
 
 if __name__ == "__main__":
