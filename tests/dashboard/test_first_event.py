@@ -40,6 +40,7 @@ def test_it_works_in_a_bare_shell_for_an_app_that_flask_would_not_find(tmp_path)
     folder = tmp_path / "my project"
     folder.mkdir()
     (folder / "store.py").write_text(FACTORY)
+    (folder / "wsgi.py").write_text("raise SystemExit('This is another app.')")
     env = {"GUNICORN_CMD_ARGS": f"--chdir '{folder}' --pythonpath '{ROOT}'"}
     with gunicorn("store:create_app()", env, workers=1) as server:
         [command] = commands(requests.get(f"{server}/admin/", timeout=30).text)

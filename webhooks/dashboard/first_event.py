@@ -59,6 +59,7 @@ def _test_options(source: Source, url: str) -> list[str]:
 def _app_option(app: Flask) -> list[str]:
     if named := os.environ.get("FLASK_APP"):
         return ["--app", named]
-    if Path("wsgi.py").exists() or Path("app.py").exists():  # Flask finds these by itself
-        return []
-    return ["--app", app.name if app.import_name == "__main__" else app.import_name]
+    for name in ("wsgi", "app"):  # where an app is usually made from its factory
+        if name in sys.modules and Path(f"{name}.py").exists():
+            return ["--app", name]
+    return ["--app", sys.argv[0] if app.import_name == "__main__" else app.import_name]
