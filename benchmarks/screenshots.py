@@ -15,7 +15,7 @@ import threading
 import time
 
 import time_machine
-from flask import Flask
+from flask import Flask, request
 from playwright.sync_api import sync_playwright
 from werkzeug.serving import make_server
 
@@ -31,14 +31,21 @@ TYPES = (
 )
 SCREENS = {"wide": {"width": 1200, "height": 500}, "narrow": {"width": 390, "height": 844}}
 
+
+def signed_in():
+    return "signed-out" not in request.args
+
+
 app = Flask(__name__)
 app.config["WEBHOOKS_DATABASE_URL"] = "sqlite://"
 hooks = Webhooks()
-payments = hooks.source("stripe", Stripe(), secret="demo")
+payments = hooks.source(
+    "stripe", Stripe(), secret="demo", keep_refused=100, backfill=lambda since, until: []
+)
 orders = hooks.source("shopify", Shopify(), secret="demo")
 hooks.source("github", GitHub(), secret="demo").on("push", name="deploy")(lambda event: None)
 app.register_blueprint(hooks, url_prefix="/webhooks")
-app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
+app.register_blueprint(Dashboard(hooks, authorize=signed_in), url_prefix="/dashboard")
 
 
 @payments.on("payment_intent.*", "invoice.*", "charge.*")
@@ -110,8 +117,17 @@ def main(folder):
         failed = a_day_of_events()
         page.goto(home)
         shoot("overview")
+        wrongly_signed = {"Stripe-Signature": f"t={int(time.time())},v1={'0' * 64}"}
+        for number in range(12):
+            app.test_client().post(
+                "/webhooks/stripe", data=payloads.body(str(number)), headers=wrongly_signed
+            )
+        page.goto(f"{home}sources/stripe")
+        shoot("source")
         page.goto(f"{home}events?until=2h")
         shoot("events")
+        page.goto(f"{home}events?since=soon")
+        shoot("bad-filter")
         page.goto(f"{home}search?q={failed['data']['object']['id']}")
         shoot("timeline")
         page.goto(f"{home}search?q=pi_unknown")
@@ -122,8 +138,13 @@ def main(folder):
         shoot("discard")
         page.get_by_role("button", name="Discard").click()
         shoot("discarded")
+        page.context.clear_cookies()
+        page.get_by_role("button", name="Restore").click()
+        shoot("expired")
         page.goto(f"{home}events/unknown")
         shoot("not-found")
+        page.goto(f"{home}?signed-out")
+        shoot("closed")
 
 
 if __name__ == "__main__":

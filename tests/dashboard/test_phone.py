@@ -28,7 +28,7 @@ def phone(lite, page):  # noqa: F811
 def test_nothing_scrolls_sideways(lite, serve, phone):
     server, event = serve(lite), page_of(lite)
     lists = ["/admin/", "/admin/events?type=" + "x" * 200, "/admin/search?q=cus_" + "c" * 100]
-    for path in [*lists, event, f"{event}/discard"]:
+    for path in [*lists, event, f"{event}/confirm-discard", "/admin/sources/stripe"]:
         assert phone.goto(server + path).ok, path
         assert phone.evaluate(SCROLLS_SIDEWAYS) == [], path
 
