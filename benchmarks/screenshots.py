@@ -116,6 +116,9 @@ def main(folder):
         shoot("empty")
         failed = a_day_of_events()
         page.goto(home)
+        shoot("no-worker")
+        app.test_cli_runner().invoke(args="webhooks work --burst", catch_exceptions=False)
+        page.goto(home)
         shoot("overview")
         wrongly_signed = {"Stripe-Signature": f"t={int(time.time())},v1={'0' * 64}"}
         for number in range(12):
