@@ -14,6 +14,7 @@ from ...errors import CannotSign, MissingSignature, NotAnEvent
 from ...model import exact_json
 from ...model.credentials import bare_url
 from ...model.events import Headers
+from ...model.text import wildcard
 from .references import ids_at
 
 MIB = 1024 * 1024
@@ -47,6 +48,8 @@ class Delivery:
     method: str = "POST"
     #: When it arrived, in Unix seconds.
     now: float = field(default_factory=lambda: time.time())
+    #: The types, or patterns with ``*``, that the source has replies for. See :meth:`has_reply`.
+    reply_types: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.headers, Headers):
@@ -80,6 +83,13 @@ class Delivery:
         if value := self.headers.get(name):
             return value
         raise MissingSignature(f"the {name} header is missing")
+
+    def has_reply(self, event_type: str) -> bool:
+        """Whether the source has a ``@source.reply`` function for events of this type.
+
+        :meth:`Provider.parse` can use it to refuse a request that is of no use without an answer.
+        """
+        return any(wildcard(each).match(event_type) for each in self.reply_types)
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
         """A copy with these headers added or replaced."""
@@ -202,9 +212,16 @@ class Provider(ABC):
         """The answer to send in place of ``usual``, which is a success or a refusal.
 
         Never turn 409 or a 5xx into a success: the provider would not retry, and the event could
-        be lost. Answers to handshakes do not pass through here.
+        be lost. Replies and answers to handshakes do not pass through here.
         """
         return usual
+
+    def adapt_reply(self, reply: Answer, payload: Any) -> Answer:
+        """The answer to store and send in place of ``reply``, which a reply function returned.
+
+        Use it to add what the provider requires of every reply. ``payload`` is the event's.
+        """
+        return reply
 
     def has_equivalent_content(self, first: Any, second: Any) -> bool:
         """Whether two payloads with one ID are the same event, though :meth:`content` differs.
