@@ -1,8 +1,11 @@
 """For your own tests: deliver correctly signed events, and forget them between tests."""
 
+import json
+import operator
 import threading
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,17 +14,21 @@ from flask import Flask
 from flask.testing import EnvironBuilder, FlaskClient
 from werkzeug.test import TestResponse
 
+from . import signals
 from .model.credentials import Secret
+from .model.events import Event, Headers, event_key
 from .model.logs import log
+from .model.records import now
 from .operations import signer
 from .providers import Braintree, Discord
 from .providers.kit.base import Provider
+from .running.failures import TimedOut
 from .running.source import Source
 from .runtime import Runtime, runtimes
 from .store.removal import forget_everything
 from .web.endpoint import public_url
 
-__all__ = ["deliver", "reset"]
+__all__ = ["deliver", "make_event", "reset"]
 
 _one_stand_in_at_a_time = threading.RLock()
 
@@ -35,16 +42,21 @@ def deliver(
     type: str | None = None,
     tenant: str | None = None,
     headers: Mapping[str, str] | None = None,
+    raise_errors: bool = False,
 ) -> TestResponse:
     """Post a correctly signed event through Flask's test client, and return the response.
 
-    :param payload: The provider's JSON as a dict or a list. Bytes or text are the raw body,
-        which ``id`` and ``type`` do not change.
+    :param payload: The provider's JSON as a dict or a list, or an event of the Stripe SDK. The
+        SDK's objects may also stand inside a dict. Bytes or text are the raw body, which ``id``
+        and ``type`` do not change.
     :param id: The event ID, put where the provider puts it. Where that is a header, the default
         comes from the payload, so the same payload again is a duplicate.
     :param type: The event type, likewise.
     :param tenant: For a source whose secret is a function of the tenant, or Shopify's shop.
     :param headers: Added to the request.
+    :param raise_errors: If a handler raises during the request, raise that exception here, once
+        the failure is recorded. ``Retry`` and ``GiveUp`` count too. Of several, the first is
+        raised.
     :raises ValueError: If the provider has no place for ``id`` or ``type``, and the payload does
         not already hold that value. With a raw body, or an ``id`` for Braintree or Discord, the
         event is delivered and a warning is logged instead.
@@ -61,15 +73,44 @@ def deliver(
         raise LookupError(f"Source {source_name!r} has no secret for tenant={tenant!r}.")
     path = runtime.path(source_name, tenant)
     url = public_url(source, app.request_class(EnvironBuilder(app, path).get_environ()), tenant)
-    body = payload.encode() if isinstance(payload, str) else payload
+    body = payload.encode() if isinstance(payload, str) else _plain(payload)
     with _able_to_sign(runtime, source, secrets[0]) as (provider, secret):
         unsigned = signer.unsigned(provider, body, id, type)
         delivery = signer.signed(provider, unsigned, secret.value, url, headers)
         _refuse_unused(provider, body, signer.unused(provider, body, delivery, id, type))
         query = urlsplit(delivery.url).query
-        return client.post(
-            f"{path}?{query}" if query else path, data=delivery.body, headers=dict(delivery.headers)
-        )
+        target = f"{path}?{query}" if query else path
+        with _raising_errors(app) if raise_errors else nullcontext():
+            return client.post(target, data=delivery.body, headers=dict(delivery.headers))
+
+
+def make_event(type: str, data: Any, **fields: Any) -> Event:
+    """Build an :class:`~webhooks.Event`, for calling a handler directly. It needs no app.
+
+    :param data: Becomes ``event.data`` as it is, so give a handler that has ``model=`` an
+        instance of its model. The Stripe SDK's objects become dicts.
+    :param fields: Any other fields of the event. By default ``id`` is unique, ``source`` is
+        ``"test"``, ``payload`` is ``data`` as JSON, both times are now, and ``attempt`` is 1.
+    """
+    data, moment = _plain(data), now()
+    given = {
+        "id": f"evt_{uuid.uuid4().hex}",
+        "source": "test",
+        "tenant": None,
+        "occurred_at": moment,
+        "received_at": moment,
+        "attempt": 1,
+        **fields,
+        "headers": Headers(fields.get("headers", ())),
+    }
+    given.setdefault("key", event_key(given["source"], given["tenant"], given["id"]))
+    if "payload" in given:
+        given["payload"] = _plain(given["payload"])
+    elif hasattr(data, "model_dump"):
+        given["payload"] = data.model_dump(mode="json", by_alias=True)
+    else:
+        given["payload"] = data
+    return Event(type=type, data=data, **given)
 
 
 def reset(app: Flask) -> None:
@@ -79,6 +120,43 @@ def reset(app: Flask) -> None:
             runtime.tally.forget()
             with runtime.database.connect() as connection:
                 forget_everything(connection, list(runtime.sources))
+
+
+def _plain(value: Any) -> Any:
+    """``value``, with each of the Stripe SDK's objects replaced by the JSON that it stands for."""
+    sdk = {kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("stripe.")}
+    if "StripeObject" in sdk:
+        return json.loads(str(value))  # `to_dict` differs between versions of the SDK
+    if "StripeContext" in sdk:
+        return str(value)
+    if sdk:  # a thin event's notification, or a part of one
+        return {name: _plain(it) for name, it in vars(value).items() if not name.startswith("_")}
+    if isinstance(value, dict):
+        parts = {name: _plain(it) for name, it in value.items()}
+        return value if all(parts[name] is value[name] for name in value) else parts
+    if isinstance(value, list):
+        items = [_plain(it) for it in value]
+        return value if all(map(operator.is_, items, value)) else items
+    return value
+
+
+@contextmanager
+def _raising_errors(app: Flask) -> Iterator[None]:
+    raised: list[BaseException] = []
+    thread = threading.current_thread()
+
+    def collect(app: Flask, errors: Mapping[str, BaseException], **extra: object) -> None:
+        # Other threads have deliveries of their own. Only a timeout is reported from another.
+        is_ours = threading.current_thread() is thread
+        raised.extend(it for it in errors.values() if is_ours or isinstance(it, TimedOut))
+
+    with (
+        signals.event_failed.connected_to(collect, app),
+        signals.event_dead.connected_to(collect, app),
+    ):
+        yield
+    if raised:
+        raise raised[0]
 
 
 def _refuse_unused(provider: Provider, body: Any, unused: Mapping[str, str]) -> None:
