@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from flask import Blueprint, abort, request
+from flask import Blueprint, request
 
 from ..blueprint import Webhooks
-from ..model.events import event_key, is_key
-from ..model.records import Record, Selection, State
-from ..store import search
+from ..model.records import State
 from . import actions, first_event, notices, overview
 from .event_pages import EventPages
 from .problems import Problems
@@ -49,16 +47,3 @@ class Dashboard(Blueprint):
         return self._page(
             "overview", providers=providers, ranges=overview.RANGES, range=chosen, **shown
         )
-
-    def _find(self, key: str) -> Record | None:
-        runtime = self._runtime()
-        selection = Selection(sources=tuple(runtime.sources), keys=(key,), states=tuple(State))
-        return search.oldest(runtime.database, selection) if is_key(key) else None
-
-    def _require(self, key: str) -> Record:
-        return self._find(key) or abort(404)
-
-
-def _first_key(record: Record) -> str:
-    """The key of the original event, even if ``record`` is one of its conflicts."""
-    return event_key(record.source, record.tenant, record.id)

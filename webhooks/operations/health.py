@@ -27,7 +27,7 @@ def findings(
         for name in sources:
             found += _unfinished(connection, name, cap)
         if _is_unpruned(connection, settings, sources, cap):
-            advice = "Run `work`, or `prune` on a schedule."
+            advice = "Run `flask webhooks work`, or `prune` on a schedule."
             found.append(Finding(Kind.UNPRUNED, None, "Pruning is overdue.", advice))
     return found
 
@@ -38,14 +38,14 @@ def _unfinished(connection: Connection, source: str, cap: int | None) -> Iterato
 
     numbers = counts.by_state(connection, [source], (State.DEAD, State.CONFLICT), cap)
     if dead := numbers[source, State.DEAD]:
-        advice = "Use `replay` or `discard`."
+        advice = "Nothing retries a dead event. Mend the cause and `replay` it, or `discard` it."
         yield Finding(Kind.DEAD, source, f"{some(dead, 'dead event')}.", advice)
     if conflicts := numbers[source, State.CONFLICT]:
-        advice = "Use `show`, then `discard`."
+        advice = "A conflict never runs. `show` what differs, and then `discard` it."
         yield Finding(Kind.CONFLICT, source, f"{some(conflicts, 'conflict')}.", advice)
     if overdue := due.count_before(connection, source, now() - OVERDUE_AFTER, cap):
         late = f"{some(overdue, 'event')} overdue by more than {span(OVERDUE_AFTER)}."
-        yield Finding(Kind.OVERDUE, source, late, "Is `work` running?")
+        yield Finding(Kind.OVERDUE, source, late, "Is `flask webhooks work` running?")
     yield from map(
         _hanging, due.open_since(connection, source, now() - HUNG_AFTER, _MOST_HUNG, cap)
     )
