@@ -274,6 +274,25 @@ def test_celery_in_a_factory_uses_the_factorys_broker(tmp_path):
     )
 
 
+def test_stripe_listen(run, serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app = run(QUICKSTART)["app"]
+    address = serve(SimpleNamespace(app=app))
+    assert send(app, "evt_1", "payment_intent.succeeded", id="pi_1", amount=5) == 200
+    page = "".join(blocks("docs/howto/stripe-listen.rst", "console"))
+    balances = []
+    for line in page.replace("http://127.0.0.1:5000", address).splitlines():
+        if line.startswith("$ flask webhooks "):
+            command, _, file = line.partition(" > ")
+            result = app.test_cli_runner().invoke(args=shlex.split(command)[2:])
+            assert result.exit_code == 0, (line, result.output)
+            if file:
+                (tmp_path / file).write_text(result.stdout)
+            balances.append(app.test_client().get("/balance").json["cents"])
+    # Only --force repeats the write.
+    assert balances == [5, 5, 10, 10, 10]
+
+
 def test_every_provider_has_a_page():
     modules = {getattr(providers, name).__module__ for name in providers.__all__}
     vendors = {it.split(".")[-1] for it in modules if it.rpartition(".")[0] == providers.__name__}
