@@ -24,6 +24,7 @@ from .operations import erasing, lookups, tasks
 from .operations.listing import Lister, check_backfill
 from .providers.kit.base import Provider
 from .receiving.keeping import check_keepable
+from .running.around import Around, Arounds
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
 from .running.source import References, SecretOfTenant, Secrets, Source
 from .running.source_options import check_options
@@ -35,6 +36,7 @@ from .web.answers import problem, response
 from .web.idempotent import Guard
 
 View = TypeVar("View", bound=Callable[..., Any])
+Wrapper = TypeVar("Wrapper", bound=Around)
 
 
 class Webhooks(Blueprint):
@@ -53,6 +55,7 @@ class Webhooks(Blueprint):
         self._db = db
         self._sources: dict[str, Source] = {}
         self._sources_by_route: dict[str, str] = {}
+        self._arounds = Arounds()
         self._apps: WeakSet[Flask] = WeakSet()
         self._is_registered = False
         self.record(self._set_up)
@@ -136,11 +139,23 @@ class Webhooks(Blueprint):
             keep_refused=keep_refused,
             references=references,
             redact=redact,
+            arounds=self._arounds,
         )
         check_backfill(source)
         self._sources_by_route[route_of(name)] = name
         self._sources[name] = source
         return source
+
+    def around(self, function: Wrapper) -> Wrapper:
+        """Register a generator ``function(event, handler_name)``, and return it unchanged.
+
+        It wraps every handler and reply, and their key functions, inside the transaction. They
+        run at its one ``yield``, where their exception is raised too; it cannot swallow that.
+        What it sets survives their ``commit()`` and ``rollback()``. Of several functions, the
+        first to be registered is the outermost.
+        """
+        self._arounds.add(function)
+        return function
 
     @property
     def session(self) -> Session:

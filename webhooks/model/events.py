@@ -7,9 +7,20 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from .credentials import Secret, is_credential, storable
+
+# The default lets a bare `Event` pass a strict type check. `typing` has defaults from Python 3.13,
+# and type checkers know `typing_extensions` without its being installed.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Data = TypeVar("Data", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    Data = TypeVar("Data", covariant=True)
 
 # Outside APIs remember the keys made from this, so it can never change.
 _IDEMPOTENCY_NAMESPACE = uuid.UUID("6f0c1f0e-5b1d-4c52-9a57-3f6d2f4b8e11")
@@ -41,8 +52,12 @@ class Headers(Mapping[str, str]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Event:
-    """One event. Each handler gets its own copy of ``payload`` and ``data``."""
+class Event(Generic[Data]):
+    """One event. Each handler gets its own copy of ``payload`` and ``data``.
+
+    ``Event[Invoice]`` is what a handler with ``model=Invoice`` gets. In a bare ``Event``,
+    ``data`` is ``Any``.
+    """
 
     #: The provider's ID for the event.
     id: str
@@ -59,8 +74,9 @@ class Event:
     #: ``payload`` as JSON text, with each number as it was sent. For exact amounts, read it with
     #: ``json.loads(event.payload_json, parse_float=Decimal)``. By default, made from ``payload``.
     payload_json: str = field(default="", repr=False, compare=False)
-    #: The resource it is about, such as Stripe's ``data.object``; else the payload.
-    data: Any = field(repr=False, hash=False)
+    #: The resource it is about, such as Stripe's ``data.object``; else the payload. Under
+    #: ``model=``, an instance of the model.
+    data: Data = field(repr=False, hash=False)
     #: The first delivery's headers, less credentials.
     headers: Mapping[str, str] = field(repr=False, hash=False)
     #: When it happened, if the provider says so. It has a time zone.

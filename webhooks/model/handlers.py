@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..errors import ConfigurationError
 from .events import Event
 from .text import wildcard
+from .typed import Model
 
 MAX_HANDLER_NAME_LENGTH = 200
 
@@ -25,6 +26,7 @@ class Handler:
     order: KeyOfEvent | None
     #: In seconds. ``None`` leaves it to ``WEBHOOKS_HANDLER_TIMEOUT``.
     timeout: float | None
+    model: Model | None
 
 
 def runs_later(function: Callable[..., object]) -> bool:
@@ -59,6 +61,7 @@ class Handlers:
         latest: KeyOfEvent | None,
         order: KeyOfEvent | None,
         timeout: float | None,
+        model: Model | None,
     ) -> None:
         name = getattr(function, "__name__", None) if name is None else name
         if not isinstance(name, str) or not 0 < len(name) <= MAX_HANDLER_NAME_LENGTH:
@@ -78,15 +81,17 @@ class Handlers:
                     f"Source {self._source!r} already has a handler named {name!r}. Success is "
                     "recorded by name, so rename one or pass name=."
                 )
-            options = (once, latest, order, timeout)
-            if (earlier.once, earlier.latest, earlier.order, earlier.timeout) != options:
+            before = (earlier.once, earlier.latest, earlier.order, earlier.timeout, earlier.model)
+            if before != (once, latest, order, timeout, model):
                 raise ConfigurationError(
                     f"Handler {name!r} is registered twice with different once= or latest=, "
-                    "or another order= or timeout=. Give all its types to one on(), or each "
-                    "registration its own name=."
+                    "or another order=, timeout= or model=. Give all its types to one on(), or "
+                    "each registration its own name=."
                 )
             types, patterns = [*earlier.types, *types], patterns + earlier.patterns
-        handler = Handler(name, function, tuple(types), patterns, once, latest, order, timeout)
+        handler = Handler(
+            name, function, tuple(types), patterns, once, latest, order, timeout, model
+        )
         # Replaced whole, because requests in other threads may be reading it.
         self.by_name = {**self.by_name, name: handler}
 

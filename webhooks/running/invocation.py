@@ -3,7 +3,8 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from ..model.handlers import KeyOfEvent, require_finished
+from ..model.events import Event
+from ..model.handlers import Handler, KeyOfEvent, require_finished
 from ..model.ranks import rank_of
 from ..model.records import KeyKind, Outcome, Record
 from ..model.redaction import refuse_placeholder
@@ -29,11 +30,23 @@ def invoke(
             f"this process has no handler named {name!r}. Import its module, or keep the old "
             "name with name=; if it is gone for good, discard the event."
         )
-    event, connection, owner = (
-        source.event(record),
-        transaction.connection,
-        (record.source, record.tenant),
-    )
+    event = source.event(record)
+    with source.arounds.wrapping(transaction, event, name):
+        if handler.model:
+            event = source.typed(event, handler.model)
+        return _call_unless_skipped(transaction, source, record, handler, event, keep_keys, force)
+
+
+def _call_unless_skipped(
+    transaction: Transaction,
+    source: Source,
+    record: Record,
+    handler: Handler,
+    event: Event,
+    keep_keys: timedelta,
+    force: bool,
+) -> Outcome:
+    connection, name, owner = transaction.connection, handler.name, (record.source, record.tenant)
 
     def key_from(function: KeyOfEvent | None, option: str) -> str | None:
         value = function(event) if function else None

@@ -2,24 +2,29 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, overload
 from uuid import UUID
 
 from ..errors import CallbackFailed, ConfigurationError
+from ..model import exact_json
 from ..model.credentials import Secret, handles_secrets
 from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
 from ..model.records import Record
 from ..model.redaction import holds_placeholder
 from ..model.settings import seconds_above_zero
+from ..model.typed import Model
 from ..providers.kit.base import Provider
+from .around import Arounds
 
 Secrets = str | Sequence[str]
 SecretOfTenant = Callable[[str], Secrets | None]
 References = Callable[[Event], Iterable[str | int | UUID | None] | None]
 F = TypeVar("F", bound=Callable[[Event], object])
+M = TypeVar("M")
+R = TypeVar("R")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -43,10 +48,36 @@ class Source:
     keep_refused: int = 0
     references: References | None = None
     redact: frozenset[str] = frozenset()
+    #: The blueprint's, shared by all its sources.
+    arounds: Arounds = field(default_factory=Arounds)
 
     def __repr__(self) -> str:
         """Only the name: the provider, the URL and the functions may each hold a secret too."""
         return f"<Source {self.name!r}>"
+
+    @overload
+    def on(
+        self,
+        *types: str,
+        name: str | None = None,
+        once: KeyOfEvent | None = None,
+        latest: KeyOfEvent | None = None,
+        order: KeyOfEvent | None = None,
+        timeout: float | timedelta | None = None,
+        model: None = None,
+    ) -> Callable[[F], F]: ...
+
+    @overload
+    def on(
+        self,
+        *types: str,
+        name: str | None = None,
+        once: Callable[[Event[M]], object] | None = None,
+        latest: Callable[[Event[M]], object] | None = None,
+        order: Callable[[Event[M]], object] | None = None,
+        timeout: float | timedelta | None = None,
+        model: type[M],
+    ) -> Callable[[Callable[[Event[M]], R]], Callable[[Event[M]], R]]: ...
 
     def on(
         self,
@@ -56,7 +87,8 @@ class Source:
         latest: KeyOfEvent | None = None,
         order: KeyOfEvent | None = None,
         timeout: float | timedelta | None = None,
-    ) -> Callable[[F], F]:
+        model: type[Any] | None = None,
+    ) -> Callable[[Any], Any]:
         """Register ``handler(event)`` for events of these types, and return it unchanged.
 
         :param types: ``*`` is the only wildcard.
@@ -71,6 +103,8 @@ class Source:
             time: a number, a string, a datetime or a tuple of those. Greater is newer.
         :param timeout: Seconds or a ``timedelta``, above 0. A run that takes longer is rolled
             back and counts as a failure. Default: ``WEBHOOKS_HANDLER_TIMEOUT``.
+        :param model: A pydantic model, or another type that pydantic validates. The handler and
+            its key functions get ``event.data`` as one. If it does not fit, the handler gives up.
         """
         if not types or not all(isinstance(each, str) for each in types):
             raise ConfigurationError(
@@ -82,9 +116,10 @@ class Source:
         if order is not None and latest is None:
             raise ConfigurationError("order= needs latest=, to say which events are compared.")
         seconds = None if timeout is None else seconds_above_zero(timeout, "timeout=")
+        typed = None if model is None else Model(model)
 
         def register(function: F) -> F:
-            self.handlers.add(function, types, name, once, latest, order, seconds)
+            self.handlers.add(function, types, name, once, latest, order, seconds, typed)
             return function
 
         return register
@@ -111,6 +146,12 @@ class Source:
             received_at=record.received_at,
             attempt=record.attempts,
         )
+
+    def typed(self, event: Event, model: Model) -> Event:
+        """With ``data`` as an instance of ``model``, read from the stored text."""
+        payload = exact_json.loads(event.payload_json)
+        data = None if payload is None else self.provider.data(payload)
+        return replace(event, data=model.read(exact_json.dumps(data)))
 
     def references_of(self, record: Record) -> Iterator[str]:
         """What the event is about: the provider's IDs, and then the user's. None once pruned."""

@@ -59,6 +59,12 @@ class Transaction:
     def drop_callbacks(self, rolled_back: SessionTransaction) -> None:
         self.callbacks = [each for each in self.callbacks if not _within(each[0], rolled_back)]
 
+    def commit_session(self) -> None:
+        """As when users' code commits: its later ``rollback()`` cannot undo what came before."""
+        self._check_intact()
+        if self.session.in_transaction():
+            self.session.commit()
+
     def keep_session(self) -> None:
         """Write out all that the Session holds. Users' code has returned."""
         self._check_intact()
