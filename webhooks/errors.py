@@ -89,5 +89,9 @@ class CallbackFailed(WebhooksError):
     """A source's ``secret``, ``tenant`` or ``accept`` function raised, which is the cause."""
 
 
+class ReplyFailed(WebhooksError):
+    """A reply was rolled back, and its event is not stored. What it raised is the cause."""
+
+
 class CannotSign(WebhooksError):
     """The provider's signatures cannot be made with what the user holds."""

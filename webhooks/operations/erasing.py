@@ -14,7 +14,7 @@ from ..model.refusals import KeptRequest
 from ..model.text import counted
 from ..running import transitions
 from ..running.source import Source
-from ..store import erasure, events, kept_refusals, search
+from ..store import erasure, events, kept_refusals, replies, search
 from ..store.database import Database
 from . import indexing
 from .lookups import leave_session
@@ -105,6 +105,10 @@ class Eraser:
     def _texts(self, key: str) -> list[str]:
         with self.database.connect() as connection:
             content, errors = erasure.content_and_errors(connection, key)
+            reply = replies.find(connection, key)
+        if reply:
+            head, _, body = reply.decode(errors="replace").partition("\n")
+            errors += [head, body]
         return [content.payload, _as_lines(content.headers), *errors] if content else errors
 
     def _erase(self, key: str, conflicts: list[str]) -> bool:

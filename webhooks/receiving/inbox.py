@@ -1,6 +1,7 @@
 """Taking in verified events: store them, tell duplicates from conflicts, run what is new."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from ..errors import InProgress, Unavailable, Unreadable
-from ..model.logs import fields, log
+from ..model.logs import fields, log, log_event
 from ..model.records import (
     FINISHED,
     UNCOMPARED,
@@ -27,8 +28,9 @@ from ..running.dispatch import Dispatcher
 from ..running.jobs import Globals, Job
 from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
+from ..running.replying import Render, Replying
 from ..running.transitions import Result
-from ..store import events, removal
+from ..store import events, removal, replies
 from ..store.connection import Connection
 from ..store.database import Database
 from ..store.holding import HeldConnection
@@ -64,12 +66,36 @@ class Inbox:
         with HeldConnection(self.database) as held:
             admitted = self._admit(held, arrivals, may_run=len(arrivals) == 1)
             receipts = list(self._settle(held, arrivals, admitted))
+        return self._conclude(arrivals, receipts)
+
+    def _conclude(self, arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Receipt]:
         for arrival, receipt in zip(arrivals, receipts, strict=True):
             if receipt.verdict is Verdict.DUPLICATE:
                 self._notifier.duplicate(arrival.source, arrival.parsed.id, arrival.record)
         if any(receipt.verdict is Verdict.UNAVAILABLE for receipt in receipts):
             raise Unavailable("a handler was cut off, and its failure is recorded")
         return _enqueue(arrivals, receipts)
+
+    def receive_with_reply(
+        self, arrival: Arrival, render: Render
+    ) -> tuple[list[Receipt], bytes | None]:
+        """:meth:`receive` for an event whose type has a reply, with the response if it has one.
+
+        Once there is a response, nothing that goes wrong with the handlers is raised.
+        """
+        arrivals = under_stored_ids(self.database, [arrival])
+        (arrival,), response = arrivals, None
+        try:
+            with HeldConnection(self.database) as held:
+                receipt, response = self._admit_with_reply(held, arrival, render)
+                receipts = list(self._settle(held, arrivals, [receipt]))
+            return self._conclude(arrivals, receipts), response
+        except Exception as error:
+            if response is None:
+                raise
+            detail = "its reply is sent, and any handlers that are left wait for the worker"
+            log_event(logging.ERROR, arrival.record(), "failed", detail, error)
+            return [Receipt(Verdict.FAILED)], response
 
     def admit(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         """Store what is new in one commit, and keep conflicts. Runs no handler."""
@@ -107,6 +133,44 @@ class Inbox:
                 receipt = Receipt(Verdict.CONFLICT)
             receipts.append(receipt or _duplicate(seen[arrival.key]))
         return receipts
+
+    def _admit_with_reply(
+        self, held: HeldConnection, arrival: Arrival, render: Render
+    ) -> tuple[Receipt, bytes | None]:
+        """The reply runs only on first sight. An event that is stored without one stays so."""
+        if not events.glances(held.get(), [arrival.key]):
+            if arrival.source.accept:
+                held.release()  # it may query the database
+            if arrival.first_record().state is not State.DISCARDED:
+                try:
+                    if response := self._reply(held.get(), arrival, render):
+                        return Receipt(Verdict.ACCEPTED, arrival.first_record().state), response
+                except InProgress:
+                    if not events.glances(held.get(), [arrival.key]):
+                        return Receipt(Verdict.BUSY), None
+        (receipt,) = self._admit(held, [arrival], may_run=False)
+        if receipt.verdict is not Verdict.DUPLICATE:
+            return receipt, None
+        response = replies.find(held.get(), arrival.key)
+        if response is None and receipt.state is not State.DISCARDED:
+            detail = "is stored already and has no reply to repeat, so it gets the usual answer"
+            log_event(logging.WARNING, arrival.record(), "duplicate", detail)
+        return receipt, response
+
+    def _reply(self, connection: Connection, arrival: Arrival, render: Render) -> bytes | None:
+        source, record, settings = arrival.source, arrival.first_record(), self.dispatcher.settings
+        reply = source.reply_to(record.type)
+        assert reply
+        if record.state is State.IGNORED:  # the reply is all that it needs
+            record.state, record.attempts = State.DONE, 1
+        elif not source.defer:
+            record.due_at = now() + settings.wait_after(1)  # a worker steps in only if we die
+        response = Replying(self.database, settings, source, reply, record, render).run(connection)
+        if response:
+            self._notifier.stored(connection, source, record)
+            if record.state is State.DONE:
+                self._notifier.attempted(connection, source, Result(record))
+        return response
 
     def _store(
         self, connection: Connection, new: list[Arrival], may_run: bool

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from ..model.records import ERASED, Content, Record
 from ..model.refusals import KeptRequest
-from . import kept_refusals, references, rows
+from . import kept_refusals, references, replies, rows
 from .connection import Connection
 from .tables import events, failures, pieces
 from .tables import kept_refusals as kept
@@ -54,6 +54,7 @@ def _drop_details(connection: Connection, keys: Sequence[str]) -> None:
     for table in (pieces, failures):
         connection.write(sa.delete(table).where(table.c.event_key.in_(keys)))
     references.forget(connection, keys)
+    replies.forget(connection, keys)
 
 
 def refusal_keys(connection: Connection, sources: Sequence[str]) -> list[str]:

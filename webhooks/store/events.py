@@ -148,6 +148,11 @@ def add(connection: Connection, record: Record, *, durable: bool = True) -> bool
         return _add(connection, record, packed)
 
 
+def add_uncommitted(connection: Connection, record: Record) -> bool:
+    """Inside a transaction, store one event unless its key is taken."""
+    return _add(connection, record, rows.pack(connection.keyring, record.key, record.content))
+
+
 def add_all(connection: Connection, records: Sequence[Record]) -> set[str]:
     """Store, in one commit, those of ``records`` whose keys are free. Returns those keys."""
     if len(records) == 1:
@@ -160,11 +165,7 @@ def add_all(connection: Connection, records: Sequence[Record]) -> set[str]:
     except sa.exc.IntegrityError:
         # Someone has just stored some of them. Inserting one at a time tells which.
         with connection.transaction():
-            return {
-                it.key
-                for it in in_order
-                if _add(connection, it, rows.pack(connection.keyring, it.key, it.content))
-            }
+            return {it.key for it in in_order if add_uncommitted(connection, it)}
 
 
 def _add_in_bulk(connection: Connection, records: Sequence[Record]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..model.records import FINISHED, State, now
-from . import references, tables
+from . import references, replies, tables
 from .connection import Connection
 from .database import Database
 from .keys import IS_A_KEY
@@ -177,11 +177,12 @@ def _drop_references_of_deleted(connection: Connection, batch_keys: list[str]) -
 
 
 def _drop_what_lost_its_payload(connection: Connection, batch_keys: list[str]) -> None:
-    """Delete the pieces and failures of events that no longer have a payload.
+    """Delete the pieces, failures and replies of events that no longer have a payload.
 
-    The failures go because a traceback may quote the payload.
+    The last two go because a traceback or a response may quote the payload.
     """
     kept = sa.select(events.c.event_key).where(events.c.event_key.in_(batch_keys), _HAS_PAYLOAD)
     lost = list(set(batch_keys) - {row.event_key for row in connection.read(kept)})
     for table in (pieces, failures):
         connection.write(sa.delete(table).where(table.c.event_key.in_(lost)))
+    replies.forget(connection, lost)

@@ -62,5 +62,7 @@ def answer_for(ids: list[str], receipts: Sequence[Receipt], *, reject_conflicts:
     return Answer(body=body, headers=REPLAYED if replayed else {})
 
 
-def response(answer: Answer) -> Response:
+def response(answer: Answer | Response) -> Response:
+    if not isinstance(answer, Answer):
+        return answer
     return Response(answer.body, answer.status, answer.headers, content_type=answer.content_type)

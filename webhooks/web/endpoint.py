@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import quote
 
-from flask import Request, abort, request
+from flask import Request, Response, abort, request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..errors import (
@@ -14,17 +14,20 @@ from ..errors import (
     ConfigurationError,
     InvalidSignature,
     NotAnEvent,
+    ReplyFailed,
     Unavailable,
     Unreadable,
 )
 from ..model.credentials import Secret, bare_url, forget_locals, masked
 from ..model.events import Headers
 from ..model.logs import fields, log
+from ..model.records import Outcome
 from ..model.refusals import KEEPABLE, Cause, KeptRequest
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
-from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
+from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, Arrival, arrivals_in
 from ..receiving.keeping import to_keep
 from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
+from ..running.failures import outcome_of
 from ..running.notify import send
 from ..running.source import Source
 from ..runtime import Runtime, setting_name
@@ -32,6 +35,8 @@ from ..signals import delivery_answered, delivery_refused
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
 from .answers import answer_for, problem, response, unavailable, verdict_of
+from .replies import receive_and_reply
+from .stored_responses import Answered
 
 _SIGNATURE_HEADER = re.compile(r"signature|hmac|-sig\b", re.IGNORECASE)
 _CAUSES = {
@@ -96,7 +101,7 @@ def _dropped_by_server() -> bool:
     )
 
 
-def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
+def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer | Response:
     # The request is never a local variable here, because its repr shows the URL's query.
     delivery = Delivery(
         request.get_data(), _headers(), public_url(source, request, tenant), request.method
@@ -109,6 +114,8 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
         refusal = Refusal(400, str(error), error=error.__cause__, counted_as=Cause.NOT_AN_EVENT)
     except CallbackFailed as error:
         refusal = Refusal(500, str(error), error=error.__cause__)
+    except ReplyFailed as error:
+        return _without_reply(runtime, source, error)
     except ConfigurationError as error:
         refusal = Refusal(503, "the receiver is not set up", str(error))
     except Unreadable as error:
@@ -120,7 +127,7 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer:
 
 def _receive_past_stale_connection(
     runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
-) -> Answer:
+) -> Answer | Response:
     """Receive the delivery, and try again if a pooled connection turns out to be closed.
 
     The source's ``secret``, ``tenant`` or ``accept`` function may be the first to use it.
@@ -134,7 +141,7 @@ def _receive_past_stale_connection(
     return _receive(runtime, source, delivery, tenant)
 
 
-def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None) -> Answer:
+def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None) -> Answer | Response:
     secrets = _secrets(source, delivery, tenant)
     is_verified = False
     try:
@@ -158,15 +165,50 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
         raise Refusal(400, str(error), error=error.__cause__, counted_as=cause) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
-    receipts = runtime.inbox.receive(arrivals)
+    if _needs_reply(source, arrivals):
+        receipts, reply = receive_and_reply(runtime.inbox, arrivals[0])
+    else:
+        receipts, reply = runtime.inbox.receive(arrivals), None
     # In the user's tests, a thread would outlive the test and its database.
     runtime.tally.delivered(source.name, write_soon=not runtime.app.testing)
     outcome = verdict_of(receipts).name.lower()
     send(delivery_answered, runtime.app, source=source.name, outcome=outcome)
+    if reply is not None:
+        return reply
     ids = [arrival.parsed.id for arrival in arrivals]
     return source.provider.adapt_usual_answer(
         answer_for(ids, receipts, reject_conflicts=source.on_conflict == "reject")
     )
+
+
+def _needs_reply(source: Source, arrivals: Sequence[Arrival]) -> bool:
+    if not source.replies.all:
+        return False
+    asking = [it for it in arrivals if not it.defect and source.reply_to(it.parsed.type)]
+    if asking and len(arrivals) > 1:
+        hint = (
+            f"One response cannot answer {len(arrivals):,} events. Have the provider send "
+            f"{asking[0].parsed.type!r} by itself, or handle it with on() in place of reply()."
+        )
+        raise Refusal(500, "an event that needs a reply came in a batch", hint)
+    return bool(asking)
+
+
+def _without_reply(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
+    error = failure.__cause__
+    assert error
+    if isinstance(error, Answered):
+        status = error.answer.status_code
+        refusal = Refusal(status, f"the reply returned {status}", f"{failure}.", counted_as=Cause.ERROR)
+        _report(runtime, source, refusal)
+        return error.answer
+    if outcome_of(error) is Outcome.RETRY:
+        _report(runtime, source, Refusal(503, "the reply is not ready", f"{failure}."))
+        wait = getattr(error, "after", None)
+        answer = problem(503, "The reply is not ready.", retry_after=1 if wait is None else wait)
+        return source.provider.adapt_usual_answer(answer)
+    status = 503 if isinstance(error, Unavailable) else 500
+    return _refuse(runtime, source, Refusal(status, "the reply failed", f"{failure}.", error))
 
 
 def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence[Secret[str]]:
@@ -211,6 +253,13 @@ def _hint(source: Source, delivery: Delivery) -> str:
 
 def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
     status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
+    _report(runtime, source, refusal)
+    answer = unavailable(detail) if status == 503 else problem(status, detail)
+    return source.provider.adapt_usual_answer(answer)
+
+
+def _report(runtime: Runtime, source: Source, refusal: Refusal) -> None:
+    status = refusal.status
     forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
     log.log(
         logging.ERROR if status >= 500 else logging.WARNING,
@@ -222,8 +271,6 @@ def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
     with suppress(ConfigurationError):  # there is no database to count it in
         runtime.tally.refused(source, refusal.counted_as, refusal.kept)
     send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)
-    answer = unavailable(detail) if status == 503 else problem(status, detail)
-    return source.provider.adapt_usual_answer(answer)
 
 
 def _headers() -> Headers:

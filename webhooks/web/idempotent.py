@@ -18,26 +18,18 @@ from ..errors import Conflict, InProgress, Unavailable, Unreadable
 from ..model.events import digest
 from ..model.logs import log
 from ..model.records import KeyKind
-from ..running.once import MAX_RESULT_BYTES, Key, key_text, run_once
+from ..running.once import Key, key_text, run_once
 from ..store.database import DATABASE_ERRORS, Database
 from ..store.dialects import describe
 from ..store.transaction import Transaction
-from .answers import REPLAYED, problem, response, unavailable
+from .answers import problem, response, unavailable
 from .private import api_of
+from .stored_responses import Answered, TooLarge, as_stored, is_final, restore
 
 HEADER = "Idempotency-Key"
 MAX_KEY_LENGTH = 255
 _PASS_THROUGH = ("GET", "HEAD", "OPTIONS")
-# These statuses are not final, so the client may try again with the same key.
-_NOT_FINAL = (401, 403, 408, 409, 429)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
-
-
-class _Answered(Exception):
-    """Raised to roll back, free the key, and send the client this response."""
-
-    def __init__(self, answer: Response) -> None:
-        self.answer = answer
 
 
 @dataclass(frozen=True)
@@ -52,14 +44,14 @@ class Guard:
             return view()
         try:
             return self._once(self._key(), _Call(view))
-        except _Answered as answered:
+        except Answered as answered:
             return answered.answer
 
     def _key(self) -> Key | None:
         header = request.headers.get(HEADER)
         if header is None:
             if self.required:
-                raise _Answered(response(problem(400, f"The {HEADER} header is missing.")))
+                raise Answered(response(problem(400, f"The {HEADER} header is missing.")))
             return None
         key = _parse(header)
         caller = self.scope and key_text(self.scope(), "The identity that scope() returns")
@@ -82,7 +74,7 @@ class Guard:
             if isinstance(error, Unreadable):
                 return response(unavailable("A stored result cannot be read."))
             return response(unavailable("The database is unavailable."))
-        return _restore(done.result) if done.is_repeat else call.answer
+        return restore(done.result) if done.is_repeat else call.answer
 
 
 class _Call:
@@ -96,10 +88,13 @@ class _Call:
 
     def stored(self, transaction: Transaction) -> bytes:
         answer = self._run(transaction)
-        body = _buffer(answer)
+        try:
+            stored = as_stored(answer)
+        except TooLarge as cause:
+            log.error("%s %s was rolled back: %s", request.method, request.path, cause)
+            raise Answered(response(problem(500, f"Nothing was done, because {cause}."))) from None
         self._keep_commits(transaction)
-        headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
-        return json.dumps([answer.status, headers]).encode() + b"\n" + body
+        return stored
 
     def unstored(self, transaction: Transaction) -> bytes:
         self._run(transaction)
@@ -121,8 +116,8 @@ class _Call:
             # Flask-RESTX and Flask-RESTful replace this method, and not handle_http_exception.
             returned = current_app.handle_user_exception(error)
         self.answer = answer = current_app.make_response(returned)
-        if answer.status_code >= 500 or answer.status_code in _NOT_FINAL:
-            raise _Answered(answer)
+        if not is_final(answer):
+            raise Answered(answer)
         return answer
 
 
@@ -140,7 +135,7 @@ def _refuse_several_keys() -> None:
     header = request.headers.get(HEADER, "").strip()
     if "," in header and not _QUOTED.fullmatch(header):
         detail = f"Send only one {HEADER} header. A key with a comma must be in double quotes."
-        raise _Answered(response(problem(400, detail)))
+        raise Answered(response(problem(400, detail)))
 
 
 def _parse(header: str) -> str:
@@ -152,7 +147,7 @@ def _parse(header: str) -> str:
     if not (key.strip() and len(key) <= MAX_KEY_LENGTH and key.isascii() and key.isprintable()):
         _refuse_several_keys()
         detail = f"The {HEADER} must be 1 to {MAX_KEY_LENGTH} printable ASCII characters."
-        raise _Answered(response(problem(400, f"{detail} It may be in double quotes.")))
+        raise Answered(response(problem(400, f"{detail} It may be in double quotes.")))
     return key
 
 
@@ -200,32 +195,3 @@ def _file_digest(file: FileStorage) -> str:
         checksum.update(chunk)
     file.stream.seek(start)
     return checksum.hexdigest()
-
-
-def _buffer(answer: Response) -> bytes:
-    """Read a response that may be a stream, and leave it fit to be sent."""
-    body = bytearray()
-    try:
-        for chunk in answer.iter_encoded():
-            body += chunk
-            if len(body) > MAX_RESULT_BYTES:
-                cause = (
-                    f"the response is too large to store (the limit is {MAX_RESULT_BYTES:,} bytes)"
-                )
-                log.error("%s %s was rolled back: %s", request.method, request.path, cause)
-                raise _Answered(response(problem(500, f"Nothing was done, because {cause}.")))
-    finally:
-        if hasattr(answer.response, "close"):
-            answer.response.close()
-    answer.direct_passthrough = False
-    answer.set_data(bytes(body))
-    return bytes(body)
-
-
-def _restore(stored: bytes) -> Response:
-    head, _, body = stored.partition(b"\n")
-    status, headers = json.loads(head)
-    restored = current_app.response_class(body, status)
-    restored.headers.clear()
-    restored.headers.extend([*headers, *REPLAYED.items()])
-    return restored

@@ -1,0 +1,45 @@
+"""The response that answered an event, kept among the keys for as long as its payload."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from ..model.events import digest
+from ..model.records import KeyKind
+from . import keys, tables
+from .connection import Connection
+
+_READ = sa.select(tables.keys.c.result).where(tables.keys.c.digest == sa.bindparam("key"))
+
+
+def _name(event_key: str) -> str:
+    return digest(KeyKind.REPLY, event_key)
+
+
+def put(connection: Connection, event_key: str, response: bytes, expires_at: datetime) -> None:
+    """In the transaction that stores the event.
+
+    The expiry is for release 0.1.0, whose ``prune`` does not know that the row is an event's.
+    """
+    name = _name(event_key)
+    encrypted = connection.keyring.encrypt(response, keys.result_place(name))
+    entry = keys.Entry(None, encrypted, expires_at)
+    if keys.claim(connection, name, KeyKind.REPLY, entry):
+        keys.replace(connection, name, entry)  # it has outlasted an earlier event with this ID
+
+
+def find(connection: Connection, event_key: str) -> bytes | None:
+    """Raises :class:`Unreadable`."""
+    name = _name(event_key)
+    found = connection.read(_READ, {"key": name})
+    return connection.keyring.decrypt(found[0].result, keys.result_place(name)) if found else None
+
+
+def forget(connection: Connection, event_keys: Iterable[str]) -> None:
+    """Inside a transaction."""
+    names = tables.keys.c.digest.in_(list(map(_name, event_keys)))
+    # Deleting a missing row takes a gap lock on MySQL, which would hold up handlers' keys.
+    found = [row.digest for row in connection.read(sa.select(tables.keys.c.digest).where(names))]
+    if found:
+        connection.write(sa.delete(tables.keys).where(tables.keys.c.digest.in_(found)))

@@ -1,0 +1,60 @@
+"""A response as it is kept for a repeat: a line of JSON with its status and headers, and its body."""
+
+import json
+
+from flask import Response, current_app
+
+from ..errors import WebhooksError
+from ..running.once import MAX_RESULT_BYTES
+from .answers import REPLAYED
+
+_NOT_FINAL = (401, 403, 408, 409, 429)
+
+
+class TooLarge(WebhooksError):
+    def __str__(self) -> str:
+        return f"the response is too large to store (the limit is {MAX_RESULT_BYTES:,} bytes)"
+
+
+class Answered(Exception):
+    """Raised to roll back, store nothing, and send the client this response."""
+
+    def __init__(self, answer: Response) -> None:
+        self.answer = answer
+
+
+def is_final(answer: Response) -> bool:
+    """False if its status invites the client to send the same request again."""
+    return answer.status_code < 500 and answer.status_code not in _NOT_FINAL
+
+
+def as_stored(answer: Response) -> bytes:
+    """Without its cookies, which are only for the first client. Raises :class:`TooLarge`."""
+    body = _buffer(answer)
+    headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
+    return json.dumps([answer.status, headers]).encode() + b"\n" + body
+
+
+def restore(stored: bytes) -> Response:
+    head, _, body = stored.partition(b"\n")
+    status, headers = json.loads(head)
+    restored = current_app.response_class(body, status)
+    restored.headers.clear()
+    restored.headers.extend([*headers, *REPLAYED.items()])
+    return restored
+
+
+def _buffer(answer: Response) -> bytes:
+    """Read a response that may be a stream, and leave it fit to be sent."""
+    body = bytearray()
+    try:
+        for chunk in answer.iter_encoded():
+            body += chunk
+            if len(body) > MAX_RESULT_BYTES:
+                raise TooLarge
+    finally:
+        if hasattr(answer.response, "close"):
+            answer.response.close()
+    answer.direct_passthrough = False
+    answer.set_data(bytes(body))
+    return bytes(body)
