@@ -90,7 +90,14 @@ class CallbackFailed(WebhooksError):
 
 
 class ReplyFailed(WebhooksError):
-    """A reply was rolled back, and its event is not stored. What it raised is the cause."""
+    """A reply was rolled back, and its event is not stored."""
+
+    def __init__(self, name: str, event_id: str, error: BaseException) -> None:
+        super().__init__(name, event_id, error)
+        self.name, self.event_id, self.error = name, event_id, error
+
+    def __str__(self) -> str:
+        return f"{self.name} was rolled back, and event {self.event_id!r} is not stored"
 
 
 class CannotSign(WebhooksError):

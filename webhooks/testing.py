@@ -27,6 +27,7 @@ from .running.source import Source
 from .runtime import Runtime, runtimes
 from .store.removal import forget_everything
 from .web.endpoint import public_url
+from .web.replies import reply_raised
 
 __all__ = ["deliver", "make_event", "reset"]
 
@@ -54,9 +55,9 @@ def deliver(
     :param type: The event type, likewise.
     :param tenant: For a source whose secret is a function of the tenant, or Shopify's shop.
     :param headers: Added to the request.
-    :param raise_errors: If a handler raises during the request, raise that exception here, once
-        the failure is recorded. ``Retry`` and ``GiveUp`` count too. Of several, the first is
-        raised.
+    :param raise_errors: If a handler or a reply raises during the request, raise that exception
+        here, once the failure is recorded. ``Retry`` and ``GiveUp`` count too. Of several, the
+        first is raised.
     :raises ValueError: If the provider has no place for ``id`` or ``type``, and the payload does
         not already hold that value. With a raw body, or an ``id`` for Braintree or Discord, the
         event is delivered and a warning is logged instead.
@@ -153,6 +154,7 @@ def _raising_errors(app: Flask) -> Iterator[None]:
     with (
         signals.event_failed.connected_to(collect, app),
         signals.event_dead.connected_to(collect, app),
+        reply_raised.connected_to(collect, app),
     ):
         yield
     if raised:

@@ -66,7 +66,6 @@ class KeyKind(StrEnum):
     REQUEST = "request"  # an Idempotency-Key header
     INTENT = "intent"  # a handler's once=
     LATEST = "latest"  # a handler's latest=
-    REPLY = "reply"  # the response that answered an event
     TOKEN = "token"  # a signature that must not come back with other content
 
 

@@ -21,8 +21,9 @@ class Replies:
     """No two of them answer the same type."""
 
     def __init__(self) -> None:
-        # Replaced whole, because requests in other threads may be reading it.
+        # Replaced whole, because requests in other threads may be reading them.
         self.all: tuple[Reply, ...] = ()
+        self.types: tuple[str, ...] = ()
 
     def add(
         self, function: Callable[[Any], object], types: Sequence[str], *, have_actions: bool
@@ -41,6 +42,7 @@ class Replies:
                         f"{earlier.name!r} answers {theirs!r}."
                     )
         self.all = (*self.all, Reply(name, function, tuple(types)))
+        self.types = (*self.types, *types)
 
     def matching(self, event_type: str, *, have_actions: bool) -> Reply | None:
         for reply in self.all:

@@ -134,6 +134,8 @@ class Backfill:
         source = self.source
         if self.types and not any(wildcard(it).match(event_type) for it in self.types):
             return False
+        if source.reply_to(event_type):
+            return False  # its handlers wait for its reply, which only a delivery runs
         # A process that only defers may not have imported any handlers.
         return bool(source.matching(event_type) or (source.defer and not source.handlers.by_name))
 

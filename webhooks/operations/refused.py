@@ -85,7 +85,12 @@ class Recovery:
             url = tenant_url(source.url, tenant)
         arrived = request.received_at.timestamp()
         delivery = Delivery(
-            request.body, request.headers, url + mark + query, request.method, arrived
+            request.body,
+            request.headers,
+            url + mark + query,
+            request.method,
+            arrived,
+            source.replies.types,
         )
         try:
             if self.dry_run:  # answering a handshake may confirm a subscription
@@ -97,7 +102,10 @@ class Recovery:
                 bind_token(self.inbox.database, *token, keep=keep)
         except (InvalidSignature, Unavailable) as error:
             raise InvalidSignature(masked(str(error), secrets)) from None
-        return arrivals_in(source, delivery, tenant, secrets)
+        arrivals = arrivals_in(source, delivery, tenant, secrets)
+        if any(source.reply_to(it.parsed.type) for it in arrivals if not it.defect):
+            raise NotAnEvent("its handlers wait for its reply, which only a delivery runs")
+        return arrivals
 
     def _take(self, arrival: Arrival) -> Report:
         database, new = self.inbox.database, arrival.first_record()

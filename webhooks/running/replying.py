@@ -58,22 +58,23 @@ class Replying:
                 except failures.OF_A_HANDLER as error:
                     failures.stop_if_debugger_quit(error)
                     if isinstance(error.__cause__, TimedOut):  # we cut the connection ourselves
-                        raise self._failed() from error.__cause__
+                        raise self._failed(error.__cause__) from None
                     if tries < _TRIES_AT_A_RACE and _lost_a_race(connection, error):
                         time.sleep(random.uniform(0, 0.01 * 2**tries))
                     elif not has_begun or isinstance(error, SystemExit):
                         raise  # SystemExit is how gunicorn stops a worker
                     else:
-                        raise self._failed() from error
+                        raise self._failed(error) from None
         raise AssertionError
 
-    def _failed(self) -> ReplyFailed:
-        return ReplyFailed(f"{self.reply.name} was rolled back for event {self.record.id!r}")
+    def _failed(self, error: BaseException) -> ReplyFailed:
+        return ReplyFailed(self.reply.name, self.record.id, error)
 
     def _respond(self, transaction: Transaction) -> bytes:
         event = self.source.event(replace(self.record, attempts=1))
         with self._watched(transaction):
-            response = self.render(self.reply.function(event))
+            with self.source.arounds.wrapping(transaction, event, self.reply.name):
+                response = self.render(self.reply.function(event))
             transaction.keep_session()
         expires_at = now() + self.settings.keep_ids
         replies.put(transaction.connection, self.record.key, response, expires_at)

@@ -14,6 +14,7 @@ from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
 from ..model.records import Record
 from ..model.redaction import holds_placeholder
+from ..model.replies import Replies, Reply
 from ..model.settings import seconds_above_zero
 from ..model.typed import Model
 from ..providers.kit.base import Provider
@@ -48,6 +49,7 @@ class Source:
     keep_refused: int = 0
     references: References | None = None
     redact: frozenset[str] = frozenset()
+    replies: Replies = field(default_factory=Replies)
     #: The blueprint's, shared by all its sources.
     arounds: Arounds = field(default_factory=Arounds)
 
@@ -123,6 +125,28 @@ class Source:
             return function
 
         return register
+
+    def reply(self, *types: str) -> Callable[[F], F]:
+        """Register ``reply(event)`` to answer deliveries of these types, and return it unchanged.
+
+        It returns what a Flask view may. It runs during the request and before the handlers, and
+        its response is committed with its writes, so a duplicate gets the same one. If it raises,
+        nothing is stored and the provider gets 500. See :doc:`/howto/replies`.
+
+        :param types: ``*`` is the only wildcard. No two replies may match one type.
+        """
+        if not types or not all(isinstance(each, str) for each in types):
+            raise ConfigurationError('Give reply() the types to answer: @source.reply("/billing").')
+
+        def register(function: F) -> F:
+            self.replies.add(function, types, have_actions=self.provider.event_types_have_actions)
+            return function
+
+        return register
+
+    def reply_to(self, event_type: str) -> Reply | None:
+        have_actions = self.provider.event_types_have_actions
+        return self.replies.matching(event_type, have_actions=have_actions)
 
     def matching(self, event_type: str) -> list[str]:
         broader = [event_type.partition(".")[0]] if self.provider.event_types_have_actions else []

@@ -15,8 +15,10 @@ from .tables import keys
 
 #: False for the second rows that some keys have, which are left out of every count.
 IS_A_KEY = keys.c.kind.in_([kind.value for kind in KeyKind])
+#: The kind of a row that holds the response to an event. It is not counted as a key either.
+REPLY = "reply"
 #: The results of the other kinds are only times and ranks.
-ENCRYPTED_KINDS = (KeyKind.ONCE, KeyKind.REQUEST, KeyKind.REPLY)
+ENCRYPTED_KINDS = (KeyKind.ONCE, KeyKind.REQUEST, REPLY)
 
 _THIS = keys.c.digest == sa.bindparam("key")
 _READ = sa.select(keys.c.fingerprint, keys.c.result, keys.c.expires_at).where(_THIS)

@@ -6,7 +6,6 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from ..model.events import digest
-from ..model.records import KeyKind
 from . import keys, tables
 from .connection import Connection
 
@@ -14,7 +13,7 @@ _READ = sa.select(tables.keys.c.result).where(tables.keys.c.digest == sa.bindpar
 
 
 def _name(event_key: str) -> str:
-    return digest(KeyKind.REPLY, event_key)
+    return digest(keys.REPLY, event_key)
 
 
 def put(connection: Connection, event_key: str, response: bytes, expires_at: datetime) -> None:
@@ -25,7 +24,7 @@ def put(connection: Connection, event_key: str, response: bytes, expires_at: dat
     name = _name(event_key)
     encrypted = connection.keyring.encrypt(response, keys.result_place(name))
     entry = keys.Entry(None, encrypted, expires_at)
-    if keys.claim(connection, name, KeyKind.REPLY, entry):
+    if keys.claim(connection, name, keys.REPLY, entry):
         keys.replace(connection, name, entry)  # it has outlasted an earlier event with this ID
 
 

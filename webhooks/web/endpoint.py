@@ -1,9 +1,7 @@
 """A source's URL: from an HTTP request to a verified delivery, and back to an answer."""
 
-import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from urllib.parse import quote
 
 from flask import Request, Response, abort, request
@@ -18,58 +16,30 @@ from ..errors import (
     Unavailable,
     Unreadable,
 )
-from ..model.credentials import Secret, bare_url, forget_locals, masked
+from ..model.credentials import Secret, bare_url, masked
 from ..model.events import Headers
-from ..model.logs import fields, log
-from ..model.records import Outcome
-from ..model.refusals import KEEPABLE, Cause, KeptRequest
+from ..model.refusals import KEEPABLE, Cause
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
-from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, Arrival, arrivals_in
+from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
 from ..receiving.keeping import to_keep
 from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
-from ..running.failures import outcome_of
 from ..running.notify import send
 from ..running.source import Source
 from ..runtime import Runtime, setting_name
-from ..signals import delivery_answered, delivery_refused
+from ..signals import delivery_answered
 from ..store.database import DATABASE_ERRORS
 from ..store.dialects import describe
-from .answers import answer_for, problem, response, unavailable, verdict_of
-from .replies import receive_and_reply
-from .stored_responses import Answered
+from .answers import answer_for, response, verdict_of
+from .refusing import Refusal, refuse
+from .replies import answer_to_failure, needs_reply, receive_and_reply
 
 _SIGNATURE_HEADER = re.compile(r"signature|hmac|-sig\b", re.IGNORECASE)
-_CAUSES = {
-    400: Cause.UNREADABLE,
-    401: Cause.UNSIGNED,
-    411: Cause.UNREADABLE,
-    413: Cause.TOO_LARGE,
-    500: Cause.ERROR,
-    503: Cause.UNAVAILABLE,
-}
 # A stranger cannot tell an unknown tenant from a wrong signature by the status.
 _NO_SECRET = "no secret is known for this URL"
 _CHUNKED_HINT = (
     "The WSGI server does not set wsgi.input_terminated, so Flask cannot read a body that has no "
     "Content-Length. Use one that does, such as gunicorn, or a proxy that buffers requests."
 )
-
-
-class Refusal(Exception):
-    """The provider is told the ``cause``. Only the log gets the ``hint`` and the ``error``."""
-
-    def __init__(
-        self,
-        status: int,
-        cause: str,
-        hint: str = "",
-        error: BaseException | None = None,
-        *,
-        counted_as: Cause | None = None,
-        kept: KeptRequest | None = None,
-    ) -> None:
-        self.status, self.cause, self.hint, self.error = status, cause, hint, error
-        self.counted_as, self.kept = counted_as or _CAUSES[status], kept
 
 
 def read_body(runtime: Runtime, source: Source) -> None:
@@ -89,7 +59,7 @@ def read_body(runtime: Runtime, source: Source) -> None:
         refusal = Refusal(413, f"the body is over the limit of {limit:,} bytes")
     except Exception:  # each WSGI server has its own errors for a broken transfer
         refusal = Refusal(400, "the body was cut short", "Did a WSGI middleware read it first?")
-    abort(response(_refuse(runtime, source, refusal)))
+    abort(response(refuse(runtime, source, refusal)))
 
 
 def _dropped_by_server() -> bool:
@@ -104,7 +74,11 @@ def _dropped_by_server() -> bool:
 def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer | Response:
     # The request is never a local variable here, because its repr shows the URL's query.
     delivery = Delivery(
-        request.get_data(), _headers(), public_url(source, request, tenant), request.method
+        request.get_data(),
+        _headers(),
+        public_url(source, request, tenant),
+        request.method,
+        reply_types=source.replies.types,
     )
     try:
         return _receive_past_stale_connection(runtime, source, delivery, tenant)
@@ -115,14 +89,14 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer | Resp
     except CallbackFailed as error:
         refusal = Refusal(500, str(error), error=error.__cause__)
     except ReplyFailed as error:
-        return _without_reply(runtime, source, error)
+        return answer_to_failure(runtime, source, error)
     except ConfigurationError as error:
         refusal = Refusal(503, "the receiver is not set up", str(error))
     except Unreadable as error:
         refusal = Refusal(503, "the stored event cannot be read", str(error))
     except DATABASE_ERRORS as error:
         refusal = Refusal(503, "the database is unavailable", describe(error))
-    return _refuse(runtime, source, refusal)
+    return refuse(runtime, source, refusal)
 
 
 def _receive_past_stale_connection(
@@ -141,7 +115,9 @@ def _receive_past_stale_connection(
     return _receive(runtime, source, delivery, tenant)
 
 
-def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None) -> Answer | Response:
+def _receive(
+    runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
+) -> Answer | Response:
     secrets = _secrets(source, delivery, tenant)
     is_verified = False
     try:
@@ -165,7 +141,7 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
         raise Refusal(400, str(error), error=error.__cause__, counted_as=cause) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
-    if _needs_reply(source, arrivals):
+    if needs_reply(source, arrivals):
         receipts, reply = receive_and_reply(runtime.inbox, arrivals[0])
     else:
         receipts, reply = runtime.inbox.receive(arrivals), None
@@ -179,36 +155,6 @@ def _receive(runtime: Runtime, source: Source, delivery: Delivery, tenant: str |
     return source.provider.adapt_usual_answer(
         answer_for(ids, receipts, reject_conflicts=source.on_conflict == "reject")
     )
-
-
-def _needs_reply(source: Source, arrivals: Sequence[Arrival]) -> bool:
-    if not source.replies.all:
-        return False
-    asking = [it for it in arrivals if not it.defect and source.reply_to(it.parsed.type)]
-    if asking and len(arrivals) > 1:
-        hint = (
-            f"One response cannot answer {len(arrivals):,} events. Have the provider send "
-            f"{asking[0].parsed.type!r} by itself, or handle it with on() in place of reply()."
-        )
-        raise Refusal(500, "an event that needs a reply came in a batch", hint)
-    return bool(asking)
-
-
-def _without_reply(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
-    error = failure.__cause__
-    assert error
-    if isinstance(error, Answered):
-        status = error.answer.status_code
-        refusal = Refusal(status, f"the reply returned {status}", f"{failure}.", counted_as=Cause.ERROR)
-        _report(runtime, source, refusal)
-        return error.answer
-    if outcome_of(error) is Outcome.RETRY:
-        _report(runtime, source, Refusal(503, "the reply is not ready", f"{failure}."))
-        wait = getattr(error, "after", None)
-        answer = problem(503, "The reply is not ready.", retry_after=1 if wait is None else wait)
-        return source.provider.adapt_usual_answer(answer)
-    status = 503 if isinstance(error, Unavailable) else 500
-    return _refuse(runtime, source, Refusal(status, "the reply failed", f"{failure}.", error))
 
 
 def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence[Secret[str]]:
@@ -249,28 +195,6 @@ def _hint(source: Source, delivery: Delivery) -> str:
             f"set {setting_name(source.name, 'URL')}."
         )
     return hint
-
-
-def _refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
-    status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
-    _report(runtime, source, refusal)
-    answer = unavailable(detail) if status == 503 else problem(status, detail)
-    return source.provider.adapt_usual_answer(answer)
-
-
-def _report(runtime: Runtime, source: Source, refusal: Refusal) -> None:
-    status = refusal.status
-    forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
-    log.log(
-        logging.ERROR if status >= 500 else logging.WARNING,
-        "%s delivery refused with %d: %s",
-        *(source.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
-        exc_info=refusal.error,
-        extra=fields(source.name, "refused"),
-    )
-    with suppress(ConfigurationError):  # there is no database to count it in
-        runtime.tally.refused(source, refusal.counted_as, refusal.kept)
-    send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)
 
 
 def _headers() -> Headers:

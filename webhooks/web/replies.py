@@ -1,23 +1,95 @@
-"""From what a reply returns to the response that the provider gets."""
+"""From what a reply returns or raises to the response that the provider gets."""
 
+from collections.abc import Sequence
+
+from blinker import Signal
 from flask import Response, current_app
 
+from ..errors import ReplyFailed, Unavailable
+from ..model.records import Outcome
+from ..model.refusals import Cause
+from ..providers.kit.base import Answer
 from ..receiving.arrivals import Arrival
 from ..receiving.inbox import Inbox, Receipt
-from .stored_responses import Answered, as_stored, is_final, restore
+from ..running.failures import outcome_of
+from ..running.notify import send
+from ..running.source import Source
+from ..runtime import Runtime
+from .answers import problem
+from .refusing import Refusal, refuse, report
+from .stored_responses import Answered, as_stored, buffer, is_final, restore
+
+#: Not public. It gives ``testing.deliver`` the ``errors`` that no event's signal can carry.
+reply_raised = Signal()
+
+
+def needs_reply(source: Source, arrivals: Sequence[Arrival]) -> bool:
+    """Raises :class:`Refusal` if a batch does."""
+    if not source.replies.types:
+        return False
+    asking = [it for it in arrivals if not it.defect and source.reply_to(it.parsed.type)]
+    if asking and len(arrivals) > 1:
+        hint = (
+            f"One response cannot answer {len(arrivals):,} events. Have the provider send "
+            f"{asking[0].parsed.type!r} by itself, or handle it with on() in place of reply()."
+        )
+        raise Refusal(500, "an event that needs a reply came in a batch", hint)
+    return bool(asking)
 
 
 def receive_and_reply(inbox: Inbox, arrival: Arrival) -> tuple[list[Receipt], Response | None]:
     """The response is ``None`` if the event has no committed reply. Raises ``ReplyFailed``."""
-    made: dict[bytes, Response] = {}
+    with_cookies: dict[bytes, Response] = {}
 
     def render(returned: object) -> bytes:
         response = current_app.make_response(returned)  # type: ignore[arg-type]
-        stored = as_stored(response)
+        _adapt(response, arrival)
         if not is_final(response):
             raise Answered(response)
-        made[stored] = response
+        with_cookies[stored := as_stored(response)] = response
         return stored
 
     receipts, stored = inbox.receive_with_reply(arrival, render)
-    return receipts, None if stored is None else made.get(stored) or restore(stored)
+    if stored is None:
+        return receipts, None
+    return receipts, with_cookies[stored] if stored in with_cookies else restore(stored)
+
+
+def _adapt(response: Response, arrival: Arrival) -> None:
+    """Change only what the provider changes, because an ``Answer`` cannot repeat a header."""
+    body = buffer(response)
+    headers = {
+        name: value
+        for name, value in response.headers
+        if name.lower() not in ("content-type", "content-length")
+    }
+    given = Answer(response.status_code, body, response.content_type or "", dict(headers))
+    adapted = arrival.source.provider.adapt_reply(given, arrival.parsed.payload)
+    if adapted.status != given.status:
+        response.status_code = adapted.status
+    if adapted.content_type != given.content_type:
+        response.content_type = adapted.content_type
+    for name in headers.keys() - adapted.headers.keys():
+        del response.headers[name]
+    for name, value in adapted.headers.items():
+        if headers.get(name) != value:
+            response.headers[name] = value
+    response.set_data(adapted.body)
+
+
+def answer_to_failure(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
+    """Nothing is stored, so it is logged and counted as a refusal."""
+    error, hint = failure.error, f"{failure}."
+    if isinstance(error, Answered):
+        status = error.answer.status_code
+        cause = f"the reply returned {status}"
+        report(runtime, source, Refusal(status, cause, hint, counted_as=Cause.ERROR))
+        return error.answer
+    send(reply_raised, runtime.app, errors={failure.name: error})
+    if outcome_of(error) is Outcome.RETRY:
+        report(runtime, source, Refusal(503, "the reply is not ready", hint))
+        wait = getattr(error, "after", None)
+        answer = problem(503, "The reply is not ready.", retry_after=1 if wait is None else wait)
+        return source.provider.adapt_usual_answer(answer)
+    status = 503 if isinstance(error, Unavailable) else 500
+    return refuse(runtime, source, Refusal(status, "the reply failed", hint, error))

@@ -1,4 +1,4 @@
-"""A response as it is kept for a repeat: a line of JSON with its status and headers, and its body."""
+"""A response as it is kept for a repeat: its status and headers as a JSON line, then its body."""
 
 import json
 
@@ -30,7 +30,7 @@ def is_final(answer: Response) -> bool:
 
 def as_stored(answer: Response) -> bytes:
     """Without its cookies, which are only for the first client. Raises :class:`TooLarge`."""
-    body = _buffer(answer)
+    body = buffer(answer)
     headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
     return json.dumps([answer.status, headers]).encode() + b"\n" + body
 
@@ -44,7 +44,7 @@ def restore(stored: bytes) -> Response:
     return restored
 
 
-def _buffer(answer: Response) -> bytes:
+def buffer(answer: Response) -> bytes:
     """Read a response that may be a stream, and leave it fit to be sent."""
     body = bytearray()
     try:
