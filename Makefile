@@ -14,7 +14,7 @@ ifndef DASHBOARD_PASSWORD
 export DASHBOARD_PASSWORD := $(shell $(PYTHON) -c 'import secrets; print(secrets.token_hex(8))')
 endif
 
-.PHONY: run tools test test-promise test-newest test-oldest lint docs chaos bench
+.PHONY: run tools test test-promise test-newest test-oldest test-sentry-2 lint docs chaos bench
 .PRECIOUS: $(VENV)/.has-%
 
 # `migrate` comes first, so that the server and the worker do not race to make the shop's tables.
@@ -90,6 +90,12 @@ test-oldest: $(VENV)/.has-test
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/oldest \
 		$$(sed -nE 's/^ +(Flask|SQLAlchemy|alembic)>=/\1==/p' setup.cfg)
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -n 3 --ignore tests/providers --ignore tests/test_chaos.py
+
+# The tests have sentry-sdk 3. Version 2 has other defaults: it also reports log records.
+test-sentry-2: $(VENV)/.has-test
+	rm -rf $(VENV)/sentry-2
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/sentry-2 'sentry-sdk==2.*'
+	PYTHONPATH=$(abspath $(VENV)/sentry-2) $(BIN)/pytest tests/running/test_sentry.py tests/model/test_secrets.py
 
 chaos: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.chaos --events $(EVENTS) --seed $(SEED) $(ARGS)

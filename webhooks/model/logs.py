@@ -2,7 +2,9 @@
 
 import logging
 import textwrap
+from contextlib import nullcontext
 
+from . import sentry
 from .records import Record
 from .text import printable, printable_lines
 
@@ -36,8 +38,16 @@ def log_event(
     detail: str = "",
     error: BaseException | None = None,
     stack: str = "",
+    *,
+    is_reported: bool = False,
 ) -> None:
-    if log.isEnabledFor(level):
+    """At the level of an error it also goes to Sentry, unless its cause ``is_reported``."""
+    is_error = level >= logging.ERROR
+    if is_error and not is_reported:
+        sentry.report(record, outcome, detail or outcome, error, stack)
+    if not log.isEnabledFor(level):
+        return
+    with sentry.muted() if is_error else nullcontext():
         log.log(
             level,
             "%s event %r: %s",

@@ -104,8 +104,10 @@ class Record:
     due_at: datetime | None = None
     handlers: dict[str, Outcome] = field(default_factory=dict)
     replays: list[dict[str, Any]] = field(default_factory=list)
+    #: The IDs of the OpenTelemetry span in which it was stored, if there was one.
+    traceparent: str | None = None
     #: ``None`` once pruned, and in listings that did not ask for it.
-    content: Content | None = None
+    content: Content | None = field(default=None, repr=False)
     pruned: bool = False
 
     @property

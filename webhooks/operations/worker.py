@@ -17,6 +17,7 @@ from ..receiving.inbox import Inbox
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
 from ..running.source import Source
+from ..running.telemetry import carried
 from ..running.transitions import Result
 from ..store import due
 from ..store.database import DATABASE_ERRORS
@@ -173,7 +174,8 @@ class Worker:
                 hand.following = hand.following or self._feed.take_if_ready()
             return hand.following
 
-        job.following, job.on_abandon = following, partial(self._abandon, hand)
+        # The thread that replaces an abandoned one must not inherit the scope of its event.
+        job.following, job.on_abandon = following, carried(partial(self._abandon, hand))
         try:
             result = self.dispatcher.run(held, job)
         except InProgress:

@@ -25,6 +25,7 @@ from ..providers.kit.base import (
     TooManyEvents,
 )
 from ..providers.kit.payloads import as_text, payload_digest
+from ..running import tracing
 from ..running.source import Source
 
 MAX_ID_LENGTH = 1024
@@ -79,6 +80,7 @@ class Arrival:
         if self._first:
             return self._first
         record, source = self.record(), self.source
+        record.traceparent = tracing.traceparent()
         names = source.matching(record.type)
         if self.only_handler:
             names = [name for name in names if name == self.only_handler]

@@ -18,7 +18,7 @@ from ..store import chaining, events
 from ..store.connection import Connection
 from ..store.database import Database
 from ..store.transaction import Transaction
-from . import failures, transitions, watchdog
+from . import failures, telemetry, tracing, transitions, watchdog
 from .failures import TimedOut, failure_of, outcome_of, summary
 from .invocation import invoke
 from .jobs import Contexts, Job, Opening
@@ -43,28 +43,36 @@ class Attempt:
         self._around, self._job, self._names = around, job, opening.names
         self._result = Result(opening.record)
         self._rescued: Future[Result] | None = None
+        self._span = self._handlers_span = tracing.Span()
+        self._rescue_in_scope = self._rescue
 
     def run(self, connection: Connection) -> Result:
         """Call it under ``connection.lock``."""
-        if self._run(connection, self._names):
-            return self._result
-        assert self._rescued
-        return self._rescued.result()
+        with telemetry.attempt(self._result.record) as self._span:
+            self._rescue_in_scope = telemetry.carried(self._rescue)
+            if self._run(connection, self._names):
+                return self._result
+            assert self._rescued
+            return self._rescued.result()
 
     def _run(self, connection: Connection, names: Sequence[str]) -> bool:
         """False if a handler timed out, and the rest is up to another thread."""
         for name in names:
             self._result.ran.append(name)
-            began = time.perf_counter()
-            error = self._try(connection, name)
-            if connection.is_cut:
-                return False
-            self._result.seconds[name] = time.perf_counter() - began
-            if error:
-                self._fail(connection, name, error)
+            with telemetry.handler(self._result.record, name) as span:
+                self._handlers_span, began = span, time.perf_counter()
+                error = self._try(connection, name)
+                if connection.is_cut:
+                    return False
+                self._result.seconds[name] = time.perf_counter() - began
+                span.end(outcome_of(error) if error else self._result.record.handlers[name], error)
+                if error:
+                    self._fail(connection, name, error)
             if isinstance(error, SystemExit) and self._around.contexts.in_request():
                 raise error  # it is how gunicorn stops a worker
         self._around.notifier.attempted(connection, self._job.source, self._result)
+        errors = self._result.raised(Outcome.FAILED) or self._result.raised(Outcome.GAVE_UP)
+        self._span.end(self._result.record.state, errors[0] if errors else None)
         return True
 
     def _try(self, connection: Connection, name: str) -> BaseException | None:
@@ -162,6 +170,7 @@ class Attempt:
                 log_event(
                     logging.ERROR, record, "failed", f"{name} timed out: {error}", stack=stack
                 )
+                self._handlers_span.end(Outcome.FAILED, error)
                 cut()
                 if connection.is_cut:
                     self._rescued = self._rescued or Future()
@@ -171,9 +180,9 @@ class Attempt:
             finally:
                 expiry.set_result(error)
             if connection.is_cut:
-                self._rescue(name, error, callbacks)
+                self._rescue_in_scope(name, error, callbacks)
 
-        watch = watchdog.Watch(timeout, on_slow, on_timeout)
+        watch = watchdog.Watch(timeout, telemetry.carried(on_slow), telemetry.carried(on_timeout))
         try:
             with watch:
                 yield
@@ -200,6 +209,7 @@ class Attempt:
             log_event(
                 logging.ERROR, self._result.record, "failed", "a timeout went unrecorded", trouble
             )
+            self._span.end(error=trouble)
             rescued.set_exception(trouble)
 
     @contextmanager

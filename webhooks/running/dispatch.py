@@ -8,6 +8,7 @@ from datetime import timedelta
 from itertools import islice
 
 from ..errors import InProgress, Unreadable
+from ..model import sentry
 from ..model.records import WAITING, Record, State, now
 from ..store import chaining, events
 from ..store.connection import Connection
@@ -45,7 +46,7 @@ class Dispatcher:
 
         Raises :class:`InProgress`, or :class:`Unreadable` before any attempt is counted.
         """
-        with self.contexts.for_event(job.g):
+        with sentry.isolated(), self.contexts.for_event(job.g):
             try:
                 connection = held.get()
                 with connection.lock(job.key):

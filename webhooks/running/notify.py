@@ -11,7 +11,7 @@ from blinker import Signal
 from .. import signals
 from ..model.handlers import require_finished
 from ..model.logs import fields, log, log_event
-from ..model.records import Record, State
+from ..model.records import Outcome, Record, State
 from ..store.connection import Connection
 from .source import Source
 from .transitions import Result
@@ -41,7 +41,11 @@ class Notifier:
     def attempted(self, connection: Connection, source: Source, result: Result) -> None:
         record, state = result.record, result.record.state
         level = logging.ERROR if state is State.DEAD else logging.INFO
-        log_event(level, record, state.value, f"{state} (attempt {record.attempts})")
+        detail = f"{state} (attempt {record.attempts})"
+        if state is State.DEAD and result.errors:
+            detail += f": {result.complaint}"
+        has_failed = bool(result.ran and result.raised(Outcome.FAILED))
+        log_event(level, record, state.value, detail, is_reported=has_failed)
         about = partial(self._about, connection, source=source, record=lambda: record)
         if state is State.DEAD:
             about(signals.event_dead, errors=result.errors, seconds=result.seconds)

@@ -159,6 +159,7 @@ def to_row(keyring: Keyring, record: Record, content: bytes | None) -> dict[str,
         "received_at": record.received_at,
         "defect": _stored_defect(keyring, record),
         "content": content,
+        "traceparent": record.traceparent,
         **progress(record),
     }
 
@@ -197,6 +198,7 @@ def to_record(row: Any, content: Content | None = None, *, keyring: Keyring) -> 
         due_at=column["due_at"],
         handlers={name: Outcome(outcome) for name, outcome in column["handlers"].items()},
         replays=column["replays"],
+        traceparent=column["traceparent"],
         content=content,
         pruned=bool(column.get("pruned", content is None)),
     )

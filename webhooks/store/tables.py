@@ -33,6 +33,7 @@ events = sa.Table(
     sa.Column("waits", sa.Integer),
     sa.Column("waiting_since", Moment),
     sa.Column("origin", sa.String),
+    sa.Column("traceparent", sa.String),
     implicit_returning=False,
 )
 

@@ -16,6 +16,7 @@ from ..errors import (
     Unavailable,
     Unreadable,
 )
+from ..model import sentry
 from ..model.credentials import Secret, bare_url, masked
 from ..model.events import Headers
 from ..model.refusals import KEEPABLE, Cause
@@ -23,6 +24,7 @@ from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvent
 from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
 from ..receiving.keeping import to_keep
 from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
+from ..running import tracing
 from ..running.notify import send
 from ..running.source import Source
 from ..runtime import Runtime, setting_name
@@ -44,6 +46,7 @@ _CHUNKED_HINT = (
 
 def read_body(runtime: Runtime, source: Source) -> None:
     """Cache the raw body under our limits, before the app's hooks can consume it."""
+    sentry.withhold_request()
     limit = runtime.settings.max_body_bytes or source.provider.max_body_bytes
     # Allow one byte more than our limit. Werkzeug cuts a chunked body at its limit without an
     # error, so only the extra byte shows that the body was too long.
@@ -141,10 +144,11 @@ def _receive(
         raise Refusal(400, str(error), error=error.__cause__, counted_as=cause) from None
     except Unavailable as error:
         raise Refusal(503, masked(str(error), secrets)) from None
-    if needs_reply(source, arrivals):
-        receipts, reply = receive_and_reply(runtime.inbox, arrivals[0])
-    else:
-        receipts, reply = runtime.inbox.receive(arrivals), None
+    with tracing.delivery(source.name):
+        if needs_reply(source, arrivals):
+            receipts, reply = receive_and_reply(runtime.inbox, arrivals[0])
+        else:
+            receipts, reply = runtime.inbox.receive(arrivals), None
     # In the user's tests, a thread would outlive the test and its database.
     runtime.tally.delivered(source.name, write_soon=not runtime.app.testing)
     outcome = verdict_of(receipts).name.lower()
