@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -21,14 +23,18 @@ TOKEN = hashlib.sha256(b"token").hexdigest()[:24]
 inline_and_deferred = pytest.mark.parametrize("defer", [False, True], ids=["inline", "worker"])
 
 
+class InMemory(Transport):
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def capture_envelope(self, envelope):
+        self.sent.extend(filter(None, [envelope.get_event()]))
+
+
 @pytest.fixture(params=["defaults", "everything"])
 def reports(request):
-    sent = []
-
-    class InMemory(Transport):
-        def capture_envelope(self, envelope):
-            sent.extend(filter(None, [envelope.get_event()]))
-
+    transport = InMemory()
     # The defaults would also patch every other library that the tests have installed.
     integrations = [FlaskIntegration(), SqlalchemyIntegration()]
     options = {}
@@ -37,13 +43,13 @@ def reports(request):
         options = {"attach_stacktrace": True, "add_full_stack": True}
     sentry_sdk.init(
         "http://public@127.0.0.1/1",
-        transport=InMemory(),
+        transport=transport,
         auto_enabling_integrations=False,
         integrations=integrations,
         **options,
     )
     with sentry_sdk.isolation_scope():
-        yield sent
+        yield transport.sent
     sentry_sdk.get_client().close()
     sentry_sdk.get_global_scope().set_client(None)
 
@@ -55,6 +61,11 @@ def hang():
     released.set()
 
 
+@pytest.fixture(autouse=True)
+def no_retries_fall_due(lite):
+    lite.config["WEBHOOKS_RETRY_BASE"] = 3600
+
+
 def work(shop):
     shop.cli("work", "--burst")
 
@@ -63,7 +74,12 @@ def post_with_credentials(shop):
     return shop.client.post(
         f"/webhooks/gitlab?code={TOKEN}",
         json={"object_kind": "push", "callback": TOKEN},
-        headers={"X-Gitlab-Token": TOKEN, "X-Gitlab-Event": "Push Hook", "Idempotency-Key": "e1"},
+        headers={
+            "Authorization": f"Bearer {TOKEN}",
+            "X-Gitlab-Token": TOKEN,
+            "X-Gitlab-Event": "Push Hook",
+            "Idempotency-Key": "e1",
+        },
     )
 
 
@@ -104,6 +120,31 @@ def test_a_failure_is_one_report_that_names_the_event(lite, reports, defer, max_
         "webhooks.outcome": "failed",
     }
     assert TOKEN not in text(report)
+
+
+ON_DEFAULTS = """
+import json, sys, sentry_sdk
+from tests.running.test_sentry import TOKEN, GitLab, InMemory, post_with_credentials, work
+from tests.support.shop import Shop
+
+transport = InMemory()
+sentry_sdk.init("http://public@127.0.0.1/1", transport=transport)
+for defer in (False, True):
+    shop = Shop(f"sqlite:///{sys.argv[1]}/{defer}.db", WEBHOOKS_RETRY_BASE=3600)
+    source = shop.source("gitlab", GitLab(), secret=TOKEN, defer=defer)
+    source.on("*", name=f"defer={defer}")(lambda event: 1 / 0)
+    post_with_credentials(shop)
+    work(shop)
+print(json.dumps(transport.sent, default=str))
+"""
+
+
+def test_with_every_default_integration(tmp_path):
+    """In a process of its own, because the integrations patch each library that is installed."""
+    printed = subprocess.check_output([sys.executable, "-c", ON_DEFAULTS, tmp_path], text=True)
+    handlers = [report["tags"]["webhooks.handler"] for report in json.loads(printed)]
+    assert handlers == ["defer=False", "defer=True"]
+    assert TOKEN not in printed
 
 
 @inline_and_deferred
