@@ -3,17 +3,18 @@
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlsplit
 
 from flask import Flask, has_request_context
 from flask.globals import app_ctx
 
 from .errors import ConfigurationError
-from .host.database import listen_early, open_database
+from .host.database import borrow_database, listen_early, open_database
 from .host.migrations import hide_tables_from_alembic
 from .model.credentials import handles_secrets
 from .model.logs import log
@@ -27,6 +28,7 @@ from .running.dispatch import Dispatcher
 from .running.jobs import Contexts, Globals
 from .running.notify import Notifier
 from .running.source import Source, usable_secrets
+from .store.borrowed import BorrowedDatabase
 from .store.database import Database
 
 
@@ -43,6 +45,7 @@ class Runtime:
         self.sources = {source.name: _configured(source, app) for source in sources}
         self._db = db
         self._inbox: Inbox | None = None
+        self._borrowed: tuple[Inbox, Tally] | None = None
         self._opening = threading.Lock()
         self._tallies: dict[int, Tally] = {}
         self._started_at = now()
@@ -51,18 +54,33 @@ class Runtime:
 
     @property
     def inbox(self) -> Inbox:
+        if self.app.testing and (borrowed := self.borrowed()):
+            return borrowed[0]
         # Made on first use: Flask-SQLAlchemy may be set up after the blueprint is registered.
         if self._inbox is None:
             with self._opening:
                 if self._inbox is None:
                     database = open_database(self.app, self._db, self.settings)
-                    app = self.app
-                    contexts = Contexts(
-                        self._event_context, app.app_context, has_request_context, _copy_of_g
-                    )
-                    around = Surroundings(database, self.settings, Notifier(app), contexts)
-                    self._inbox = Inbox(database, Dispatcher(around))
+                    self._inbox = self._wire(database, self._event_context)
         return self._inbox
+
+    def borrowed(self) -> tuple[Inbox, Tally] | None:
+        """For an app under test: the parts that work inside its fixture's outer transaction."""
+        last = self._borrowed[0].database if self._borrowed else None
+        database = borrow_database(self.app, self._db, self.settings, last)
+        if database and database is not last:
+            tally = Tally(database, self.sources, self._started_at)
+            database.on_dispose(tally.forget)
+            self._borrowed = self._wire(database, partial(self._event_turn, database)), tally
+        return self._borrowed if database else None
+
+    def _wire(
+        self, database: Database, for_event: Callable[[Globals], AbstractContextManager[object]]
+    ) -> Inbox:
+        app = self.app
+        contexts = Contexts(for_event, app.app_context, has_request_context, _copy_of_g)
+        around = Surroundings(database, self.settings, Notifier(app), contexts)
+        return Inbox(database, Dispatcher(around))
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -74,6 +92,8 @@ class Runtime:
 
     @property
     def tally(self) -> Tally:
+        if self.app.testing and (borrowed := self.borrowed()):
+            return borrowed[1]
         # Each process makes its own, after a fork and after gevent has patched the locks.
         if (pid := os.getpid()) not in self._tallies:
             made = Tally(self.database, self.sources, self._started_at)
@@ -92,6 +112,12 @@ class Runtime:
             return _copy_of_g() if wanted is Globals.COPIED else nullcontext()
         self.database.commit_open_session()  # a new context would hide it from us
         return self.app.app_context()
+
+    @contextmanager
+    def _event_turn(self, database: BorrowedDatabase, wanted: Globals) -> Iterator[None]:
+        # The context's teardown uses the test's connection too, so other threads wait for it.
+        with database.turn, self._event_context(wanted):
+            yield
 
 
 @contextmanager

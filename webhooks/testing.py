@@ -5,16 +5,19 @@ import operator
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import Flask
+import sqlalchemy as sa
+from flask import Flask, current_app, has_app_context
 from flask.testing import EnvironBuilder, FlaskClient
+from sqlalchemy.orm import Session
 from werkzeug.test import TestResponse
 
 from . import signals
+from .errors import ConfigurationError
 from .model.credentials import Secret
 from .model.events import Event, Headers, event_key
 from .model.logs import log
@@ -25,6 +28,7 @@ from .providers.kit.base import Provider
 from .running.failures import TimedOut
 from .running.source import Source
 from .runtime import Runtime, runtimes
+from .store.borrowed import BorrowedDatabase
 from .store.removal import forget_everything
 from .web.endpoint import public_url
 from .web.replies import reply_raised
@@ -121,6 +125,17 @@ def reset(app: Flask) -> None:
             runtime.tally.forget()
             with runtime.database.connect() as connection:
                 forget_everything(connection, list(runtime.sources))
+
+
+@sa.event.listens_for(Session, "after_begin")
+def _make_tables_early(session: Session, begun: object, connection: sa.Connection) -> None:
+    """Under MySQL and MariaDB, a test's transaction never sees tables made after its first read."""
+    if has_app_context() and current_app.testing:
+        for runtime in runtimes(current_app).values():
+            borrowed = runtime.borrowed()
+            if borrowed and isinstance(database := borrowed[0].database, BorrowedDatabase):
+                with suppress(ConfigurationError):  # a test that uses the tables will be told
+                    database.make_tables_outside()
 
 
 def _plain(value: Any) -> Any:

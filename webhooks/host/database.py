@@ -11,11 +11,12 @@ from ..errors import ConfigurationError
 from ..model.credentials import handles_secrets
 from ..model.settings import Settings
 from ..store import clashes, listeners
+from ..store.borrowed import BorrowedDatabase
 from ..store.database import Database
 from ..store.dialects import own_engine
 from ..store.encryption import Keyring
 from ..store.schema import schema_of
-from ..store.sessions import Sessions, sessions_of
+from ..store.sessions import Sessions, lent_sessions, sessions_of
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 
@@ -34,6 +35,29 @@ def open_database(app: Flask, db: object, settings: Settings) -> Database:
     return Database(
         sessions, auto_migrate=settings.auto_migrate, bystander=bystander, keyring=keyring
     )
+
+
+@handles_secrets
+def borrow_database(
+    app: Flask, db: object, settings: Settings, last: Database | None
+) -> BorrowedDatabase | None:
+    """For an app under test: the connection to which a fixture has bound its Sessions, if any.
+
+    It gives ``last`` again for as long as the same test runs.
+    """
+    try:
+        sessions = lent_sessions(app.extensions.get("sqlalchemy") if db is None else db)
+    except RuntimeError:  # there is no app context, or the extension is not set up
+        return None
+    if sessions is None:
+        return None
+    given = app.config.get("WEBHOOKS_DATABASE_URL") if db is None else None
+    if given and not _is_same_database(sa.make_url(given), sessions.engine.url, app.instance_path):
+        return None
+    if isinstance(last, BorrowedDatabase) and last.serves(sessions):
+        return last
+    keyring = Keyring(settings.encryption_keys)
+    return BorrowedDatabase(sessions, auto_migrate=settings.auto_migrate, keyring=keyring)
 
 
 def _refuse_clashing_models(extension: Any, sessions: Sessions) -> None:

@@ -104,7 +104,8 @@ class Guard:
     def _refuse_escape(self, what: str) -> NoReturn:
         raise self.condemn(
             f"{what} would escape the transaction that makes these writes happen exactly once. "
-            "Use hooks.session (under Flask-SQLAlchemy, db.session), or hooks.after_commit()."
+            "Use hooks.session (under Flask-SQLAlchemy, db.session), or hooks.after_commit(). "
+            "In a test that rolls back an outer transaction, set TESTING."
         )
 
     def _lost(self) -> RuntimeError:

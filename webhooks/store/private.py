@@ -34,6 +34,10 @@ def replace_options(connection: sa.Connection, options: Mapping[str, Any]) -> No
     connection._execution_options = options  # type: ignore[assignment]
 
 
+def number_savepoints_from(connection: sa.Connection, first: int) -> None:
+    connection._Connection__savepoint_seq = first  # type: ignore[attr-defined]
+
+
 def echoes(connection: sa.Connection) -> bool:
     return bool(connection._echo)
 

@@ -1,7 +1,7 @@
 """The app's Sessions and their engine, whichever kind of ``db`` we were given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,6 +19,8 @@ class Sessions:
     get: Callable[[], Session]
     #: Gives the app's usual Session if it has been made. ``None`` if the app has no usual one.
     get_usual: Callable[[], Session | None] | None = None
+    #: The connection to which a test has bound them, inside a transaction that it will roll back.
+    lent: sa.Connection | None = None
 
     def usual(self) -> Session | None:
         return self.get_usual() if self.get_usual else None
@@ -47,7 +49,25 @@ def check_kind(db: object) -> None:
 def sessions_of(db: Any) -> Sessions:
     """The Sessions of any kind of ``db``. If that is an extension, this needs an app context."""
     check_kind(db)
-    engine = _engine_of(db)
+    return _sessions_on(_engine_of(db), db)
+
+
+def lent_sessions(db: Any) -> Sessions | None:
+    """The Sessions of ``db``, if they are bound to one connection that is in a transaction."""
+    scoped = _scoped(db)
+    factory = db.sessionmaker if _is_lite(db) else scoped.session_factory if scoped else db
+    if not isinstance(factory, sessionmaker):
+        return None
+    engines = getattr(factory.kw.get("db"), "engines", {})
+    if not any(isinstance(it, sa.Connection) for it in (factory.kw.get("bind"), engines.get(None))):
+        return None
+    bind = factory().get_bind()  # Flask-SQLAlchemy's own Session ignores `bind`
+    if not (isinstance(bind, sa.Connection) and bind.in_transaction()):
+        return None
+    return replace(_sessions_on(bind.engine, db), lent=bind)
+
+
+def _sessions_on(engine: sa.Engine, db: Any) -> Sessions:
     if _is_lite(db):
         return Sessions(engine, db.sessionmaker, db.get_session, db.get_session)
     if (scoped := _scoped(db)) is not None:
@@ -86,5 +106,8 @@ def _engine_of(db: Any) -> sa.Engine:
             "that handlers write to, or pass Webhooks() a sessionmaker that is bound to it."
         ) from None
     if isinstance(db, sa.Connection) or not isinstance(engine, sa.Engine):
-        raise ConfigurationError("The sessionmaker must be bound to an Engine: pass bind=engine.")
+        raise ConfigurationError(
+            "The sessionmaker must be bound to an Engine: pass bind=engine. In a test that rolls "
+            "back an outer transaction, set TESTING and begin that transaction first."
+        )
     return engine

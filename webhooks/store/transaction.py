@@ -179,12 +179,13 @@ class Transaction:
 
     def _binder(self) -> Callable[..., sa.Engine | sa.Connection]:
         usual_bind, core = self.session.get_bind, self.connection.core
-        last = core.engine
+        last: sa.Engine | sa.Connection = core.engine
 
         def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
             nonlocal last
             bind = usual_bind(*args, **kwargs)
-            if isinstance(bind, sa.Connection) or not self.sessions.is_ours(bind):
+            is_apps_own = isinstance(bind, sa.Connection) and bind is not self.sessions.lent
+            if is_apps_own or not self.sessions.is_ours(bind):
                 return bind
             if bind is not last:  # such as a copy of the engine with a tenant's schema map
                 replace_options(core, bind.get_execution_options())
