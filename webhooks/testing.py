@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import sqlalchemy as sa
 from flask import Flask, current_app, has_app_context
 from flask.testing import EnvironBuilder, FlaskClient
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 from werkzeug.test import TestResponse
 
 from . import signals
@@ -127,10 +127,10 @@ def reset(app: Flask) -> None:
                 forget_everything(connection, list(runtime.sources))
 
 
-@sa.event.listens_for(Session, "after_begin")
-def _make_tables_early(session: Session, begun: object, connection: sa.Connection) -> None:
+@sa.event.listens_for(Session, "after_transaction_create")
+def _make_tables_early(session: Session, begun: SessionTransaction) -> None:
     """Under MySQL and MariaDB, a test's transaction never sees tables made after its first read."""
-    if has_app_context() and current_app.testing:
+    if begun.parent is None and has_app_context() and current_app.testing:
         for runtime in runtimes(current_app).values():
             borrowed = runtime.borrowed()
             if borrowed and isinstance(database := borrowed[0].database, BorrowedDatabase):
