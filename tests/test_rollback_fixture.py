@@ -166,7 +166,8 @@ def test_deferred_events_and_callbacks(shop, form):
         shop.hooks.process(event.key)
         shop.deliver(id="evt_2")
         shop.deliver(id="evt_3")
-        assert shop.cli("work", "--burst", "--concurrency", "2").exit_code == 0
+        worked = shop.cli("work", "--burst", "--concurrency", "2")
+        assert worked.exit_code == 0, worked.output
         assert sorted(seen(shop)) == sorted(called) == ["evt_1", "evt_2", "evt_3"]
         assert set(states(shop).values()) == {"done"}
 

@@ -116,7 +116,7 @@ class Runtime:
     @contextmanager
     def _event_turn(self, database: BorrowedDatabase, wanted: Globals) -> Iterator[None]:
         # The context's teardown uses the test's connection too, so other threads wait for it.
-        with database.turn, self._event_context(wanted):
+        with database.turn, self._event_context(wanted), database.sparing_outer_transaction():
             yield
 
 

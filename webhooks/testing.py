@@ -72,7 +72,9 @@ def deliver(
     headers = {**signer.tenant_headers(source.provider, tenant), **(headers or {})}
     if not callable(source.secret):
         tenant = None
-    with app.app_context():
+    # The end of another context would remove the Session of the test's fixture, and its writes.
+    in_fixture = has_app_context() and app.testing and current_app == app and runtime.borrowed()
+    with nullcontext() if in_fixture else app.app_context():
         secrets = source.secrets(tenant)
     if not secrets:
         raise LookupError(f"Source {source_name!r} has no secret for tenant={tenant!r}.")

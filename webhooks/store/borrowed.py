@@ -62,23 +62,25 @@ class BorrowedDatabase(Database):
             self.dialect.check_deferred_constraints(connection.core)  # as a real commit would
 
     @contextmanager
-    def _finishing(self) -> Iterator[list[Callable[[], object]]]:
-        """In the callbacks, the Session's rollback must not end the test's transaction."""
+    def sparing_outer_transaction(self) -> Iterator[None]:
+        """In the block the Session's rollback, as after a callback fails, undoes only its own."""
         if current_transaction() or not self.sessions.get_usual:
-            with self.turn, super()._finishing() as afterwards:
-                yield afterwards
+            yield
             return
-        with self.turn:
-            session = self.sessions.get()
-            usual_mode, was_idle = session.join_transaction_mode, not session.in_transaction()
-            session.join_transaction_mode = "create_savepoint"
-            try:
-                with super()._finishing() as afterwards:
-                    yield afterwards
-            finally:
-                session.join_transaction_mode = usual_mode
-                if was_idle and not holds_writes(session):
-                    self._end_session()
+        session = self.sessions.get()
+        usual_mode, was_idle = session.join_transaction_mode, not session.in_transaction()
+        session.join_transaction_mode = "create_savepoint"
+        try:
+            yield
+        finally:
+            session.join_transaction_mode = usual_mode
+            if was_idle and not holds_writes(session):
+                self._end_session()
+
+    @contextmanager
+    def _finishing(self) -> Iterator[list[Callable[[], object]]]:
+        with self.turn, self.sparing_outer_transaction(), super()._finishing() as afterwards:
+            yield afterwards
 
     def _end_session(self) -> None:
         session = None if current_transaction() else self.sessions.usual()

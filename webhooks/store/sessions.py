@@ -21,6 +21,8 @@ class Sessions:
     get_usual: Callable[[], Session | None] | None = None
     #: The connection to which a test has bound them, inside a transaction that it will roll back.
     lent: sa.Connection | None = None
+    #: Whether the extension's ``session`` has since been replaced by one that is bound like that.
+    is_displaced: Callable[[], bool] = lambda: False
 
     def usual(self) -> Session | None:
         return self.get_usual() if self.get_usual else None
@@ -76,6 +78,7 @@ def _sessions_on(engine: sa.Engine, db: Any) -> Sessions:
             scoped.session_factory,
             scoped,
             lambda: scoped() if scoped.registry.has() else None,
+            is_displaced=lambda: _scoped(db) is not scoped and lent_sessions(db) is not None,
         )
     factory = db if isinstance(db, sessionmaker) else sessionmaker(engine)
     return Sessions(engine, factory, factory)

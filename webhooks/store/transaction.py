@@ -220,6 +220,11 @@ class Transaction:
 
     def _check_intact(self) -> None:
         self.guard.check()
+        if self.sessions.is_displaced():
+            raise self.guard.condemn(
+                "db.session was replaced by one that is bound to a connection, so its writes would "
+                "be lost. In a test that rolls back an outer transaction, set TESTING."
+            )
         if self.sessions.get_usual and self.sessions.usual() is not self.session:
             raise RuntimeError("The session was removed in the middle of its transaction.")
 
