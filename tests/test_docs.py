@@ -152,6 +152,45 @@ def test_handlers(run):
     assert deliver(app.test_client(), "github", {}, type="push", tenant="acme").status_code == 200
 
 
+def test_typed_events(run, caplog):
+    app = run(with_examples("howto/typed-events"))["app"]
+    for event_id in "ab":
+        assert send(app, event_id, "invoice.paid", id="in_1", amount_paid=5) == 200
+    assert app.test_client().get("/balance").json == {"cents": 5}
+    assert send(app, "c", "invoice.paid", amount_paid="five") == 200
+    assert blocks("docs/howto/typed-events.rst", "text")[0].strip() in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_tenant_schemas(run, empty_url):
+    names = run(with_examples("howto/tenant-schemas").replace("sqlite:///app.db", empty_url))
+    app, db, schemas = names["app"], names["db"], {"acct_a": "a", "acct_b": "Shop B"}
+    with app.app_context():
+        for account, schema in schemas.items():
+            db.session.add(names["Tenant"](account=account, schema=schema))
+            db.session.execute(db.text(f'CREATE SCHEMA "{schema}"'))
+            db.session.execute(
+                db.text(f'CREATE TABLE "{schema}".credit (LIKE credit INCLUDING ALL)')
+            )
+        db.session.commit()
+    for account, cents in [("acct_a", 5), ("acct_b", 7), ("acct_a", 5), ("acct_unknown", 9)]:
+        event = {"account": account, "data": {"object": {"id": "pi_1", "amount": cents}}}
+        answer = deliver(
+            app.test_client(), "connect", event, id="evt_1", type="payment_intent.succeeded"
+        )
+        assert answer.status_code == 200
+    assert send(app, "evt_1", "payment_intent.succeeded", id="pi_1", amount=11) == 200
+    with app.app_context():
+        credits = [
+            db.session.scalars(db.text(f'SELECT cents FROM "{schema}".credit')).all()
+            for schema in (*schemas.values(), "public")
+        ]
+        assert credits == [[5], [7], [11]]
+        assert [it.tenant for it in names["hooks"].events(state="dead")] == ["acct_unknown"]
+        db.session.close()
+        db.engine.dispose()
+
+
 @responses.activate
 def test_guarantees(run, monkeypatch):
     monkeypatch.setattr(stripe, "api_key", "sk_test_fake")

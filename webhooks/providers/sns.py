@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +70,14 @@ class SNS(CertificateSigned):
             return json.loads(message)
         except (ValueError, RecursionError):
             return message
+
+    def data_as_json(self, payload_json: str) -> str:
+        payload = json.loads(payload_json)
+        message = text_at(payload, "Message")
+        with suppress(ValueError, RecursionError):
+            if json.loads(message) == self.data(payload):  # a subclass may choose other data
+                return message
+        return super().data_as_json(payload_json)
 
     def content(self, payload: Any) -> Any:
         return _signed_fields(payload)

@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeVar, cast, overload
 from uuid import UUID
 
 from ..errors import CallbackFailed, ConfigurationError
-from ..model import exact_json
 from ..model.credentials import Secret, handles_secrets
 from ..model.events import Event, Headers
 from ..model.handlers import Handlers, KeyOfEvent
@@ -173,9 +172,8 @@ class Source:
 
     def typed(self, event: Event, model: Model) -> Event:
         """With ``data`` as an instance of ``model``, read from the stored text."""
-        payload = exact_json.loads(event.payload_json)
-        data = None if payload is None else self.provider.data(payload)
-        return replace(event, data=model.read(exact_json.dumps(data)))
+        text = "null" if event.payload is None else self.provider.data_as_json(event.payload_json)
+        return replace(event, data=model.read(text))
 
     def references_of(self, record: Record) -> Iterator[str]:
         """What the event is about: the provider's IDs, and then the user's. None once pruned."""

@@ -234,7 +234,7 @@ class Database:
             log.warning(
                 "The app has chosen a schema, a role or a setting for this request's transaction, "
                 "which handlers will not have: they run in transactions of their own, and also in "
-                "the worker. Choose it inside the handler."
+                "the worker. Choose it in a @hooks.around function."
             )
 
     def _check_schema(self, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:

@@ -169,6 +169,13 @@ class Provider(ABC):
         """The resource that an event is about, for ``event.data``. Default: the payload."""
         return payload
 
+    def data_as_json(self, payload_json: str) -> str:
+        """:meth:`data` as JSON text with each number as it was sent, for ``model=``.
+
+        Override it only if ``data`` parses JSON that the payload holds as a string.
+        """
+        return exact_json.dumps(self.data(exact_json.loads(payload_json)))
+
     def content(self, payload: Any) -> Any:
         """The part of a payload that no honest redelivery changes. Default: all of it."""
         return payload
