@@ -6,6 +6,7 @@ from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
+from flask import g
 
 from webhooks import ConfigurationError, Retry
 
@@ -25,16 +26,25 @@ def test_several_nest_in_order_around_each_handler_and_its_keys(lite):
             yield
             seen.append(f"/{label}")
 
-    source.on("*", name="a", once=lambda event: seen.append("key"))(lambda event: seen.append("a"))
+    def key(option):
+        return lambda event: seen.append(option) or "key"
+
+    @source.on("*", once=key("once"), latest=key("latest"), order=key("order"))
+    def a(event):
+        seen.append("a")
+        lite.hooks.after_commit(lambda: seen.append("committed"))
+
     source.on("*", name="b")(lambda event: seen.append("b"))
     assert lite.deliver().status_code == 200
+    seen[2:5] = sorted(seen[2:5])
     assert seen == [
-        *("outer evt_1 a", "inner evt_1 a", "key", "a", "/inner", "/outer"),
+        *("outer evt_1 a", "inner evt_1 a", "latest", "once", "order", "a", "/inner", "/outer"),
         *("outer evt_1 b", "inner evt_1 b", "b", "/inner", "/outer"),
+        "committed",
     ]
 
 
-@pytest.mark.parametrize("path", ["delivery", "work", "replay", "process"])
+@pytest.mark.parametrize("path", ["delivery", "work", "replay", "process", "replay command"])
 def test_it_runs_on_every_path_though_registered_late(lite, path):
     keys = []
     lite.ledger(defer=path != "delivery" and keys.append)
@@ -50,9 +60,54 @@ def test_it_runs_on_every_path_though_registered_late(lite, path):
     lite.deliver()
     if path == "work":
         lite.cli("work", "--burst")
+    elif path == "replay command":
+        lite.cli("replay", "evt_1")
     elif path != "delivery":
         getattr(lite.hooks, path)(*keys)
     assert lite.effects() == ["before", "evt_1", "after"]
+
+
+def test_it_runs_though_a_key_then_skips_the_handler(lite):
+    @lite.hooks.around
+    def audit(event, name):
+        yield
+        lite.write(f"after {event.id}")
+
+    lite.source().on("*", name="a", once=lambda event: "same")(lambda event: lite.write(event.id))
+    assert [lite.deliver(id=it).status_code for it in "ab"] == [200, 200]
+    assert lite.effects() == ["a", "after a", "after b"]
+
+
+def test_it_wraps_a_reply_and_cannot_swallow_its_failure(shop):
+    @shop.hooks.around
+    def audit(event, name):
+        shop.write(f"before {name} {event.id}")
+        with suppress(Exception):
+            yield
+
+    @shop.source().reply("*")
+    def answer(event):
+        shop.db.session.rollback()
+        assert event.id == "good"
+        return {"approved": True}
+
+    bad, good, again = (shop.deliver(id=it) for it in ("bad", "good", "good"))
+    assert (bad.status_code, good.json, again.json) == (500, {"approved": True}, good.json)
+    assert shop.effects() == ["before answer good"]
+
+
+@pytest.mark.parametrize("path", ["delivery", "work"])
+def test_what_it_puts_on_g_reaches_the_handler_and_no_other_event(lite, path):
+    @lite.hooks.around
+    def choose(event, name):
+        g.setdefault("account", event.id)
+        yield
+
+    lite.source(defer=path == "work").on("*", name="a")(lambda event: lite.write(g.account))
+    for event_id in "ab":
+        lite.deliver(id=event_id)
+    lite.cli("work", "--burst")
+    assert sorted(lite.effects()) == ["a", "b"]
 
 
 def test_its_writes_survive_the_handlers_rollback_but_not_its_failure(shop):

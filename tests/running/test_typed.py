@@ -133,6 +133,24 @@ def test_a_misfit_is_dead_at_once_and_names_fields_but_no_values(shop, caplog):
         assert "private" not in text
 
 
+def test_a_misfit_runs_on_replay_once_the_model_is_corrected(lite, make_shop):
+    lite.source().on("*", name="credit", model=Line)(print)
+    post(lite, '{"id":"in_1"}')
+    assert lite.states() == {"evt_1": "dead"}
+    fixed = make_shop(lite.app.config["SQLALCHEMY_DATABASE_URI"])
+    fixed.source().on("*", name="credit", model=Invoice)(lambda event: fixed.write(event.data.id))
+    fixed.cli("replay", "evt_1")
+    assert (fixed.states(), fixed.effects()) == ({"evt_1": "done"}, ["in_1"])
+
+
+def test_the_model_sees_the_event_after_redaction(lite):
+    class Card(Line):
+        holder: str
+
+    card = received(lite, Card, '{"holder":"private","price":1.50}', redact=["holder"])
+    assert ("private" in card.holder, str(card.price)) == (False, "1.50")
+
+
 def test_a_senders_keys_are_escaped_and_few_are_named(lite, caplog):
     lite.source().on("*", model=dict[str, int])(print)
     post(lite, json.dumps({f"\x1b\n{n}": None for n in range(25)}))
