@@ -134,6 +134,19 @@ def test_finding_events(run):
     ]
 
 
+def test_replies(run):
+    secret = 'app.config["WEBHOOKS_CARDS_SECRET"] = "secret"\n'
+    names = run(with_examples("howto/replies").replace(REGISTER, secret + REGISTER))
+    app = names["app"]
+    for event_id, cents, approved in [("a", 5, True), ("a", 5, True), ("b", 9000, False)]:
+        asked = {"pending_request": {"amount": cents}}
+        event = {"id": event_id, "api_version": "2025-03-31.basil", "data": {"object": asked}}
+        answer = deliver(app.test_client(), "cards", event, type="issuing_authorization.request")
+        assert answer.json == {"approved": approved}
+    with app.app_context():
+        assert [it.cents for it in names["Hold"].query] == [5]
+
+
 def test_redaction(run):
     app = run(with_examples("howto/redaction"))["app"]
     payment = {"id": "pi_1", "amount": 5, "client_secret": "hidden", "phone": "hidden"}

@@ -35,8 +35,17 @@ def credit(event):
     hooks.after_commit(lambda: pass_point("committed", event.id, event.data))
 
 
+def answer(event):
+    shop.write(f"reply {event.id}")
+    db.session.commit()
+    pass_point("reply", event.id, event.data)
+    hooks.after_commit(lambda: pass_point("replied", event.id, event.data))
+    return {"receipt": uuid.uuid4().hex}
+
+
 source = shop.source()
-source.on("paid")(credit)
+source.reply("asked")(answer)
+source.on("paid", "asked")(credit)
 source.on("ordered", name="fulfil", once=lambda event: event.data["order"])(credit)
 app = shop.app
 

@@ -6,6 +6,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
@@ -73,7 +74,7 @@ def test_a_deferred_source_replies_in_the_request(shop):
     replying(shop, defer=True)
     first = shop.deliver()
     assert (first.status_code, shop.deliver().data, shop.effects()) == (201, first.data, ["reply"])
-    shop.cli("work", "--once")
+    shop.cli("work", "--burst")
     assert (shop.deliver().data, shop.effects()) == (first.data, ["reply", "handler"])
 
 
@@ -86,11 +87,11 @@ def test_one_that_raises_leaves_nothing_and_a_retry_runs_it(shop, defer, caplog)
     (logged,) = [it for it in caplog.records if it.levelname == "ERROR"]
     assert "'evt_1'" in logged.getMessage()
     assert str(logged.exc_info[1]) == "the reply is broken"
-    shop.cli("work", "--once")
+    shop.cli("work", "--burst")
     assert (shop.effects(), shop.states(), stored_replies(shop)) == ([], {}, [])
     shop.broken = None
     assert shop.deliver().status_code == 201
-    shop.cli("work", "--once")
+    shop.cli("work", "--burst")
     assert shop.effects() == ["reply", "handler"]
 
 
@@ -109,7 +110,7 @@ def test_it_is_sent_though_a_handler_fails_and_nothing_else_runs_it_again(shop):
         assert (first.status_code, shop.deliver().data) == (201, first.data)
         assert (shop.effects(), shop.states()) == (["reply"], {"evt_1": "failed"})
     shop.broken = None
-    shop.cli("work", "--once")
+    shop.cli("work", "--burst")
     shop.cli("replay", "evt_1", "--force")
     assert (shop.effects(), shop.deliver().data) == (["reply", "handler", "handler"], first.data)
 
@@ -165,6 +166,46 @@ def test_it_has_a_handlers_transaction(shop):
 
     assert (shop.deliver().status_code, seen) == (200, [["attempt 1"]])
     assert (shop.deliver().data, shop.states(), len(seen)) == (b"", {"evt_1": "done"}, 1)
+
+
+def test_around_wraps_it_inside_its_transaction(shop):
+    replying(shop)
+
+    @shop.hooks.around
+    def mark(event, name):
+        shop.write(f"before {name}")
+        yield
+
+    shop.broken = "reply"
+    assert (shop.deliver().status_code, shop.effects()) == (500, [])
+    shop.broken = None
+    assert shop.deliver().status_code == 201
+    assert shop.effects() == ["before answer", "reply", "before credit", "handler"]
+
+
+def test_a_replay_of_an_event_with_no_handler_keeps_its_response(lite):
+    replying(lite, handler=False)
+    first = lite.deliver()
+    lite.cli("replay", "evt_1", "--force")
+    assert (lite.deliver().data, lite.effects()) == (first.data, ["reply"])
+
+
+def test_other_types_cost_no_more_statements_than_on_a_source_without_one(shop):
+    shop.source("plain").on("*", name="credit")(lambda event: shop.write("handler"))
+    asked = shop.source("asked")
+    asked.on("*", name="credit")(lambda event: shop.write("handler"))
+    asked.reply("other")(lambda event: "")
+    with shop.app.app_context():
+        engine = shop.db.engine
+    statements, costs = [], []
+    sa.event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    for name in ("plain", "asked"):
+        shop.deliver(source=name, id="first")
+        statements.clear()
+        shop.deliver(source=name), shop.deliver(source=name)
+        costs.append(len(statements))
+        assert [it for it in statements if "webhooks_keys" in it] == []
+    assert costs[0] == costs[1] > 0
 
 
 def test_a_timeout_rolls_it_back_and_frees_the_event(url, make_shop):
@@ -250,7 +291,7 @@ def test_an_event_from_a_file_never_gets_a_reply(lite, tmp_path, caplog):
 def test_backfill_leaves_its_types_for_a_delivery(lite):
     listed = [stripe_event(it, it, created=int(time.time()) - 60) for it in ("paid", "refunded")]
     replying(lite, backfill=lambda since, until: listed)
-    lite.cli("backfill", "--since", "1h", "--force")
+    lite.cli("backfill", "--since", "1h", "--force", "--yes")
     assert lite.states() == {"refunded": "done"}
     assert lite.deliver(listed[0]).status_code == 201
 
@@ -281,7 +322,7 @@ def test_erase_searches_and_removes_it(shop, how):
 
 
 def test_it_is_pruned_with_the_payload_and_does_not_run_again(url, make_shop):
-    shop = make_shop(url, WEBHOOKS_KEEP_PAYLOADS="7d", WEBHOOKS_KEEP_IDS="90d")
+    shop = make_shop(url, WEBHOOKS_KEEP_PAYLOADS=timedelta(days=7))
     replying(shop, handler=False)
     with days_ago(8):
         shop.deliver()
