@@ -50,7 +50,7 @@ def post(url, event):
     body = json.dumps(event).encode()
     try:
         return requests.post(url, data=body, headers=stripe_headers(body), timeout=60)
-    except requests.ConnectionError:
+    except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
         return None
 
 

@@ -111,7 +111,7 @@ def test_it_is_sent_though_a_handler_fails_and_nothing_else_runs_it_again(shop):
         assert (shop.effects(), shop.states()) == (["reply"], {"evt_1": "failed"})
     shop.broken = None
     shop.cli("work", "--burst")
-    shop.cli("replay", "evt_1", "--force")
+    shop.cli("replay", "evt_1", "--force", "--yes")
     assert (shop.effects(), shop.deliver().data) == (["reply", "handler", "handler"], first.data)
 
 
@@ -186,7 +186,7 @@ def test_around_wraps_it_inside_its_transaction(shop):
 def test_a_replay_of_an_event_with_no_handler_keeps_its_response(lite):
     replying(lite, handler=False)
     first = lite.deliver()
-    lite.cli("replay", "evt_1", "--force")
+    assert lite.cli("replay", "evt_1", "--force", "--yes").exit_code == 0
     assert (lite.deliver().data, lite.effects()) == (first.data, ["reply"])
 
 
