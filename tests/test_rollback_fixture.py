@@ -279,3 +279,21 @@ def test_a_plain_sessionmaker_with_a_savepoint_of_the_fixtures_own(url):
             assert connection.scalars(sa.select(Effect.what)).all() == ["evt_1"]
             savepoint.rollback()
         outer.rollback()
+
+
+@every_form
+def test_a_reply_that_fails_and_then_answers(shop, form):
+    @shop.source().reply("paid")
+    def answer(event):
+        shop.write("reply")
+        shop.db.session.commit()
+        return {"share": 10 // event.data["people"]}
+
+    def test():
+        with pytest.raises(ZeroDivisionError):
+            shop.deliver(stripe_event(people=0), raise_errors=True)
+        for _ in range(2):
+            assert shop.deliver(stripe_event(people=2)).json == {"share": 5}
+        assert seen(shop) == ["reply"]
+
+    two_tests(shop, form, test)

@@ -180,6 +180,13 @@ def test_a_source_shows_its_handlers_and_what_they_miss(shop):
     assert client.get("/admin/sources/absent").status_code == 404
 
 
+def test_a_sources_page_lists_its_replies(lite):
+    @lite.source().reply("/billing", "/plan")
+    def answer(event): ...
+
+    assert "Replies answer /billing /plan" in text_of(mount(lite).get("/admin/sources/stripe"))
+
+
 def remembering_on_g(shop, **options):
     @shop.source(**options).on("*")
     def credit(event):

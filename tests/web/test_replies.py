@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
-from flask import make_response
+from flask import abort, make_response
 
 from webhooks import ConfigurationError, Retry, signals
 from webhooks.providers import Answer, GitHub, ParsedEvent, Provider
@@ -251,6 +251,7 @@ def not_yet():
         (lambda: ("later", 502), 502, False),
         (lambda: ("slow down", 429), 429, False),
         (not_yet, 503, False),
+        (lambda: abort(404), 500, False),
         (lambda: ("no such plan", 404), 404, True),
     ],
 )
@@ -418,3 +419,21 @@ def test_mistakes_are_refused_at_once(lite):
         source.reply("paid")(later)
     with pytest.raises(ConfigurationError, match="types to answer"):
         source.reply(later)
+
+
+def test_a_deferred_source_with_only_a_reply_ends_as_done(lite):
+    replying(lite, handler=False, defer=True)
+    first = lite.deliver()
+    assert lite.cli("work", "--burst").exit_code == 0
+    assert (lite.states(), lite.deliver().data) == ({"evt_1": "done"}, first.data)
+
+
+def test_one_that_loses_the_database_gets_503_and_leaves_nothing(shop):
+    @shop.source().reply("paid")
+    def answer(event):
+        shop.write("reply")
+        shop.db.session.commit()
+        shop.db.session.connection().invalidate()
+        return "hello"
+
+    assert (shop.deliver().status_code, shop.effects(), shop.states()) == (503, [], {})

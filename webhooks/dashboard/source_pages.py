@@ -71,6 +71,7 @@ class SourcePages:
             provider=type(source.provider).__name__,
             url=_public_url(runtime, source),
             handlers=source.handlers.by_name.values(),
+            replies=source.replies.all,
             health=health.of(runtime, [name], numbers),
             counts=numbers,
             count_cap=COUNT_CAP,

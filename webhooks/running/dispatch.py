@@ -10,7 +10,7 @@ from itertools import islice
 from ..errors import InProgress, Unreadable
 from ..model import sentry
 from ..model.records import WAITING, Record, State, now
-from ..store import chaining, events
+from ..store import chaining, events, replies
 from ..store.connection import Connection
 from ..store.holding import HeldConnection
 from . import transitions
@@ -143,6 +143,8 @@ class Dispatcher:
         result = Result(record, changed=record.state in WAITING and not has_work)
         if result.changed:  # it would stay due for ever
             transitions.conclude(record, result, self.settings)
+            if record.state is State.IGNORED and _was_answered(connection, job.source, record):
+                record.state, record.attempts = State.DONE, 1
             with events.changing(connection, record):
                 events.save(connection, record)
             self.notifier.attempted(connection, job.source, result)
@@ -168,3 +170,7 @@ class Dispatcher:
         result = Result(replace(record), errors=dict.fromkeys(unsettled[:1], error))
         self.notifier.attempted(connection, source, result)
         return result
+
+
+def _was_answered(connection: Connection, source: Source, record: Record) -> bool:
+    return bool(source.reply_to(record.type)) and replies.exists(connection, record.key)

@@ -35,6 +35,10 @@ def find(connection: Connection, event_key: str) -> bytes | None:
     return connection.keyring.decrypt(found[0].result, keys.result_place(name)) if found else None
 
 
+def exists(connection: Connection, event_key: str) -> bool:
+    return bool(connection.read(_READ, {"key": _name(event_key)}))
+
+
 def forget(connection: Connection, event_keys: Iterable[str]) -> None:
     """Inside a transaction."""
     names = tables.keys.c.digest.in_(list(map(_name, event_keys)))
