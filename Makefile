@@ -52,6 +52,7 @@ run: $(VENV)/.has-shop
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 3
+	$(BIN)/pytest samples/saas
 ifeq ($(wildcard $(TOOLS)/python/bin/python)$(findstring newest-python,$(WEBHOOKS_TEST_REQUIRE)),)
 	@echo 'SKIPPED the run on the newest Python, which is not installed (`make tools` installs it)'
 else
