@@ -25,6 +25,8 @@ def app(tmp_path_factory):
     )
     with app.app_context():
         upgrade(str(ROOT / "migrations"))
+    # Or each test would make the webhook tables again, inside its own transaction.
+    assert app.test_cli_runner().invoke(args="webhooks migrate").exit_code == 0
     return app
 
 

@@ -85,7 +85,7 @@ def test_backfill_recovers_a_payment_that_never_arrived(app, client, events, out
     listed = [events[each] | {"created": int(time.time())} for each in ("evt_paid", "evt_checkout")]
     responses.get("https://api.stripe.com/v1/events", json={"data": listed, "has_more": False})
     # --force, because the event is as old as this database's first delivery.
-    result = app.test_cli_runner().invoke(args="webhooks backfill --since 1h --force")
+    result = app.test_cli_runner().invoke(args="webhooks backfill --since 1h --force --yes")
     assert result.exit_code == 0, result.output
     assert (len(rows(Payment)), len(outbox)) == (1, 1)
 
