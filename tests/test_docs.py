@@ -267,10 +267,22 @@ def test_monitoring(run):
     assert client.get("/metrics", environ_base={"REMOTE_ADDR": "10.0.0.9"}).status_code == 200
 
 
-def test_testing(run):
-    names = run(with_examples("howto/testing"))
-    names["test_a_payment_is_credited_once"]()
-    assert names["app"].test_client().get("/balance").json == {"cents": 4200}
+@pytest.mark.parametrize("form", [0, 1], ids=["engine", "session"])
+def test_testing(tmp_path, form):
+    first, *examples = blocks("docs/howto/testing.rst", "python")
+    fixture = [it for it in examples if "@pytest.fixture" in it][form]
+    tests = [it for it in examples if "@pytest.fixture" not in it]
+    (tmp_path / "app.py").write_text(QUICKSTART)
+    for name in ("test_once.py", "test_again.py"):
+        (tmp_path / name).write_text("\n".join([first, fixture, *tests]))
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, "10 passed" in result.stdout) == (0, True), result.stdout
 
 
 @pytest.mark.parametrize("server_name", ["shop.example", None])

@@ -1,7 +1,9 @@
 """Inside the usual fixture, which rolls back an outer transaction after each test."""
 
+import time
 from contextlib import contextmanager
 
+import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
 from flask import Flask
@@ -172,6 +174,94 @@ def test_deferred_events_and_callbacks(shop, form):
         assert set(states(shop).values()) == {"done"}
 
     two_tests(shop, form, test)
+
+
+@every_form
+def test_a_reply_its_failure_and_its_duplicate(shop, form):
+    source = shop.ledger()
+
+    @source.reply("paid")
+    def answer(event):
+        shop.write("reply")
+        shop.db.session.commit()
+        return {"plan": event.data["plan"], "at": time.monotonic()}, 201
+
+    def test():
+        with pytest.raises(KeyError, match="plan"):
+            shop.deliver(raise_errors=True)
+        assert (seen(shop), states(shop)) == ([], {})
+        first, second = (shop.deliver(stripe_event(plan="pro")) for _ in range(2))
+        assert (first.status_code, first.json["plan"], second.data) == (201, "pro", first.data)
+        assert "Idempotent-Replayed" not in first.headers
+        assert (seen(shop), states(shop)) == (["reply", "evt_1"], {"evt_1": "done"})
+
+    two_tests(shop, form, test)
+
+
+@every_form
+def test_failures_of_once_a_view_and_a_slow_handler_spare_the_test(shop, form):
+    def fail():
+        shop.write("never")
+        shop.db.session.flush()
+        raise KeyError("plan")
+
+    @shop.source().on("paid", timeout=0.05)
+    def slow(event):
+        shop.write("never")
+        shop.db.session.flush()
+        time.sleep(0.2)
+
+    shop.app.post("/orders")(shop.hooks.idempotent(scope=lambda: "everyone")(fail))
+
+    def test():
+        with pytest.raises(KeyError):
+            shop.hooks.once("job", fail)
+        with pytest.raises(KeyError):
+            shop.client.post("/orders", headers={"Idempotency-Key": "k"})
+        assert shop.deliver().status_code == 500
+        assert (seen(shop), states(shop)) == ([], {"evt_1": "failed"})
+
+    two_tests(shop, form, test)
+
+
+def test_a_fixture_that_holds_no_app_context(shop):
+    shop.ledger()
+    with shop.app.app_context():
+        engines, engine = shop.db.engines, shop.db.engine
+    for _ in range(2):
+        with engine.connect() as connection:
+            connection.begin()
+            engines[None] = connection
+            assert [shop.deliver().status_code for _ in range(2)] == [200, 200]
+            assert shop.states() == {"evt_1": "done"}
+            assert connection.scalars(sa.select(Effect.what)).all() == ["evt_1"]
+            engines[None] = engine
+    assert (shop.effects(), shop.states()) == ([], {})
+
+
+def test_flask_sqlalchemy_lite(empty_url):
+    app = Flask("lite")
+    app.config.update(TESTING=True, SQLALCHEMY_ENGINES={"default": empty_url})
+    db = flask_sqlalchemy_lite.SQLAlchemy(app)
+    hooks = Webhooks(db)
+    source = hooks.source("stripe", Stripe(), secret=SECRET)
+    source.on("paid")(lambda event: db.session.add(Effect(what=event.id)))
+    app.register_blueprint(hooks)
+    for _ in range(2):
+        with app.app_context(), db.engine.connect() as connection:
+            connection.begin()
+            db.sessionmaker.configure(bind=connection)
+            assert db.session.scalars(sa.select(Effect.what)).all() == []
+            for _ in range(2):
+                deliver(app.test_client(), "stripe", stripe_event(), raise_errors=True)
+            assert app.test_cli_runner().invoke(args=["webhooks", "migrate"]).exit_code == 0
+            assert db.session.scalars(sa.select(Effect.what)).all() == ["evt_1"]
+            db.session.close()
+            db.sessionmaker.configure(bind=db.engine)
+    with app.app_context():
+        assert (db.session.scalars(sa.select(Effect)).all(), list(hooks.events())) == ([], [])
+        db.session.close()
+        db.engine.dispose()
 
 
 def test_a_refusal_is_counted_inside_the_test(shop):

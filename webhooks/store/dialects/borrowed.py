@@ -119,7 +119,8 @@ class Borrowed(Dialect):
         if not (self._outer and self._outer.is_active):
             raise ConfigurationError(
                 "The session is bound to a connection whose outer transaction has ended. In the "
-                'fixture, call connection.begin() and pass join_transaction_mode="create_savepoint".'
+                "fixture, call connection.begin(), and give the session "
+                'join_transaction_mode="create_savepoint".'
             )
 
 
