@@ -234,3 +234,23 @@ def test_waiting_is_not_reported_and_giving_up_is(lite, reports):
     assert first["tags"]["webhooks.outcome"] == "dead"
     assert "no such customer in a" in first["message"]
     assert first["fingerprint"] == second["fingerprint"]
+
+
+@pytest.mark.parametrize("trouble", ["error", "timeout", "retry"])
+def test_a_reply_is_reported_as_a_handler_is(lite, reports, hang, trouble):
+    lite.config["WEBHOOKS_HANDLER_TIMEOUT"] = 0.05 if trouble == "timeout" else 60
+
+    @lite.source("gitlab", GitLab(), secret=TOKEN).reply("*")
+    def answer(event):
+        sentry_sdk.add_breadcrumb(message="before the trouble")
+        if trouble == "timeout":
+            return str(hang.wait(0.5))
+        raise Retry() if trouble == "retry" else RuntimeError()
+
+    assert post_with_credentials(lite).status_code == (503 if trouble == "retry" else 500)
+    assert len(reports) == (trouble != "retry")
+    for report in reports:
+        assert report["tags"]["webhooks.handler"] == "answer"
+        assert report["tags"]["webhooks.event_id"] == "e1"
+        assert "before the trouble" in text(report["breadcrumbs"])
+        assert TOKEN not in text(report)

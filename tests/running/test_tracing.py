@@ -160,3 +160,18 @@ deliver(app.test_client(), "stripe", event, id="evt_1", type="invoice.payment_fa
     )
     assert printed.count("'customer': 'cus_1'") == 1
     assert '"name": "attempt stripe"' in printed
+
+
+def test_a_reply_has_a_span_each_time_that_it_runs(lite, spans):
+    @lite.source().reply("paid")
+    def answer(event):
+        if not spans("handle answer"):
+            raise RuntimeError("not this time")
+        return "hello"
+
+    assert [lite.deliver().status_code for _ in range(3)] == [500, 200, 200]
+    failed, answered = spans("handle answer")
+    assert [failed.parent, answered.parent] == [it.context for it in spans("receive stripe")[:2]]
+    assert failed.status.status_code is StatusCode.ERROR
+    assert failed.events[0].attributes["exception.message"] == "not this time"
+    assert (answered.status.is_ok, answered.attributes["webhooks.outcome"]) == (True, "succeeded")

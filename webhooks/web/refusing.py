@@ -1,9 +1,10 @@
 """A delivery that is not accepted: its answer, its log line and its count."""
 
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from ..errors import ConfigurationError
+from ..model import sentry
 from ..model.credentials import forget_locals
 from ..model.logs import fields, log
 from ..model.refusals import Cause, KeptRequest
@@ -36,9 +37,12 @@ class Refusal(Exception):
         *,
         counted_as: Cause | None = None,
         kept: KeptRequest | None = None,
+        is_reported: bool = False,
     ) -> None:
         self.status, self.cause, self.hint, self.error = status, cause, hint, error
         self.counted_as, self.kept = counted_as or _CAUSES[status], kept
+        #: Sentry has been told all that it should be, so it must not take the log line as well.
+        self.is_reported = is_reported
 
 
 def refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
@@ -51,13 +55,14 @@ def refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
 def report(runtime: Runtime, source: Source, refusal: Refusal) -> None:
     status = refusal.status
     forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
-    log.log(
-        logging.ERROR if status >= 500 else logging.WARNING,
-        "%s delivery refused with %d: %s",
-        *(source.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
-        exc_info=refusal.error,
-        extra=fields(source.name, "refused"),
-    )
+    with sentry.muted() if refusal.is_reported else nullcontext():
+        log.log(
+            logging.ERROR if status >= 500 else logging.WARNING,
+            "%s delivery refused with %d: %s",
+            *(source.name, status, f"{refusal.cause}. {refusal.hint}".strip()),
+            exc_info=refusal.error,
+            extra=fields(source.name, "refused"),
+        )
     with suppress(ConfigurationError):  # there is no database to count it in
         runtime.tally.refused(source, refusal.counted_as, refusal.kept)
     send(delivery_refused, runtime.app, source=source.name, status=status, reason=refusal.cause)

@@ -13,11 +13,12 @@ from ..receiving.arrivals import Arrival
 from ..receiving.inbox import Inbox, Receipt
 from ..running.failures import outcome_of
 from ..running.notify import send
+from ..running.replying import NotFinal
 from ..running.source import Source
 from ..runtime import Runtime
 from .answers import problem
 from .refusing import Refusal, refuse, report
-from .stored_responses import Answered, as_stored, buffer, is_final, restore
+from .stored_responses import as_stored, buffer, is_final, restore
 
 #: Not public. It gives ``testing.deliver`` the ``errors`` that no event's signal can carry.
 reply_raised = Signal()
@@ -45,7 +46,7 @@ def receive_and_reply(inbox: Inbox, arrival: Arrival) -> tuple[list[Receipt], Re
         response = current_app.make_response(returned)  # type: ignore[arg-type]
         _adapt(response, arrival)
         if not is_final(response):
-            raise Answered(response)
+            raise NotFinal(response.status_code, response)
         with_cookies[stored := as_stored(response)] = response
         return stored
 
@@ -80,16 +81,17 @@ def _adapt(response: Response, arrival: Arrival) -> None:
 def answer_to_failure(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
     """Nothing is stored, so it is logged and counted as a refusal."""
     error, hint = failure.error, f"{failure}."
-    if isinstance(error, Answered):
-        status = error.answer.status_code
-        cause = f"the reply returned {status}"
-        report(runtime, source, Refusal(status, cause, hint, counted_as=Cause.ERROR))
-        return error.answer
+    if isinstance(error, NotFinal):
+        report(runtime, source, Refusal(error.status, str(error), hint, counted_as=Cause.ERROR))
+        returned: Response = error.response
+        return returned
     send(reply_raised, runtime.app, errors={failure.name: error})
     if outcome_of(error) is Outcome.RETRY:
-        report(runtime, source, Refusal(503, "the reply is not ready", hint))
+        report(runtime, source, Refusal(503, "the reply is not ready", hint, is_reported=True))
         wait = getattr(error, "after", None)
         answer = problem(503, "The reply is not ready.", retry_after=1 if wait is None else wait)
         return source.provider.adapt_usual_answer(answer)
     status = 503 if isinstance(error, Unavailable) else 500
-    return refuse(runtime, source, Refusal(status, "the reply failed", hint, error))
+    return refuse(
+        runtime, source, Refusal(status, "the reply failed", hint, error, is_reported=True)
+    )
