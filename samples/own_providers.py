@@ -1,4 +1,4 @@
-"""Providers that have no built-in class: three that are settings of HMAC, and one of our own."""
+"""Providers that have no built-in class: three that are settings of HMAC, and two of our own."""
 
 import copy
 import json
@@ -135,3 +135,18 @@ class WarehouseComposer(Composer[Warehouse]):
         stand_in = copy.copy(self.provider)
         stand_in.private_key = Ed25519PrivateKey.generate()
         return stand_in, secret
+
+
+class Courier(HMAC):
+    """A made-up provider that asks for a price, and wants its question's ID in the answer."""
+
+    def __init__(self) -> None:
+        super().__init__("X-Signature", id="id", type="type")
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        if delivery.json["type"] == "quote" and not delivery.has_reply("quote"):
+            raise NotAnEvent("a quote needs a reply")
+        return super().parse(delivery)
+
+    def adapt_reply(self, reply: Answer, payload: Any) -> Answer:
+        return replace(reply, headers={**reply.headers, "X-In-Reply-To": payload["id"]})

@@ -125,8 +125,9 @@ def no_place_for(provider: Provider, options: Iterable[str]) -> str:
 
 
 def events_in(provider: Provider, delivery: Delivery) -> list[ParsedEvent] | None:
-    """``None`` if the delivery cannot be parsed."""
+    """``None`` if the delivery cannot be parsed, even for a source that replies to everything."""
     try:
-        return [each for each in provider.parse(delivery) if isinstance(each, ParsedEvent)]
+        found = provider.parse(replace(delivery, reply_types=("*",)))
+        return [each for each in found if isinstance(each, ParsedEvent)]
     except Exception:  # the endpoint answers 400 to any error in a parser
         return None

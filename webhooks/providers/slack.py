@@ -1,10 +1,20 @@
 """https://docs.slack.dev/apis/events-api/"""
 
 import json
+import re
+from datetime import datetime
 from typing import Any
 
 from ..errors import NotAnEvent
-from .kit.base import Answer, Composer, Delivery, ParsedEvent, json_delivery
+from .kit.base import (
+    Answer,
+    Composer,
+    Delivery,
+    ParsedEvent,
+    form_delivery,
+    json_delivery,
+    load_json,
+)
 from .kit.payloads import (
     as_object,
     dig,
@@ -17,23 +27,43 @@ from .kit.payloads import (
     without,
 )
 from .kit.references import under
+from .kit.replies import require_reply
 from .kit.v0_hmac import V0Signed
 
 _CALLBACK = "event_callback"
 _HANDSHAKE = "url_verification"
+_FORM = re.compile(rb"\w+=")
+_CERTIFICATE_CHECK = re.compile(rb"(?:^|&)ssl_check=1(?:&|$)")
+_INTERACTIONS = (
+    "block_actions",
+    "block_suggestion",
+    "dialog_cancellation",
+    "dialog_submission",
+    "dialog_suggestion",
+    "interactive_message",
+    "message_action",
+    "shortcut",
+    "view_closed",
+    "view_submission",
+)
 
 
 class Slack(V0Signed):
-    """The Events API. ``secret`` is the app's signing secret."""
+    """Events, slash commands and interactions. ``secret`` is the app's signing secret."""
 
-    referenced_id_paths = under(
-        "event", "user channel ts thread_ts item.channel item.ts message.ts deleted_ts file_id"
+    referenced_id_paths = (
+        *under("event", "user channel ts thread_ts item.channel item.ts message.ts"),
+        *under("event", "deleted_ts file_id"),
+        *("user_id", "channel_id"),  # of a command
+        *("user", "channel", "view", "message.ts", "message.thread_ts"),  # of an interaction
     )
     on_conflict = "acknowledge"  # an hour of errors suspends delivery
     _header = "X-Slack-Signature"
     _time_header = "X-Slack-Request-Timestamp"
 
     def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        if _is_form(delivery):
+            return [self._command_or_interaction(delivery)]
         # `token` is the app's older credential, so it is not stored.
         payload = without(as_object(delivery.json), "token")
         kind = required(payload, "type")
@@ -44,6 +74,22 @@ class Slack(V0Signed):
         event_id = text_at(payload, "event_id") or payload_digest(payload)
         return [ParsedEvent(event_id, event_type, payload, moment(payload.get("event_time")))]
 
+    def _command_or_interaction(self, delivery: Delivery) -> ParsedEvent:
+        fields = dict(delivery.form)
+        if "payload" in fields:
+            payload = as_object(load_json(fields["payload"]))
+            event_type = required(payload, "type")
+        else:
+            payload, event_type = fields, required(fields, "command")
+        require_reply(delivery, event_type)
+        payload = without(payload, "token", "bot_access_token")
+        if event_type.endswith("_suggestion"):
+            # Typing the same letters again gives the same body, and must get fresh options.
+            event_id = payload_digest([payload, delivery.headers.get(self._time_header)])
+        else:
+            event_id = text_at(payload, "trigger_id") or payload_digest(payload)
+        return ParsedEvent(event_id, event_type, payload, _acted_at(payload))
+
     def data(self, payload: Any) -> Any:
         return resource(payload, "event")
 
@@ -51,8 +97,14 @@ class Slack(V0Signed):
         # The wrapper names one installation that can see the event. A retry may name another.
         return self.data(payload)
 
+    def answer_unsigned_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
+        # Slack tests the certificate of a command's URL with a form that need not be signed.
+        if delivery.reply_types and _is_form(delivery) and _CERTIFICATE_CHECK.search(delivery.body):
+            return Answer(content_type="text/plain")
+        return None
+
     def answer_verified_handshake(self, delivery: Delivery, secret: str) -> Answer | None:
-        if dig(delivery.json, "type") != _HANDSHAKE:
+        if _is_form(delivery) or dig(delivery.json, "type") != _HANDSHAKE:
             return None
         return Answer(body=json.dumps({"challenge": required(delivery.json, "challenge")}).encode())
 
@@ -62,8 +114,27 @@ class Slack(V0Signed):
 
 class _SlackComposer(Composer[Slack]):
     def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if isinstance(payload, dict) and "event" not in payload:
+            kind = event_type or text_at(payload, "command") or text_at(payload, "type")
+            if str(kind).startswith("/"):
+                return form_delivery(overlay(payload, {"command": kind, "trigger_id": event_id}))
+            if kind in _INTERACTIONS:
+                interaction = overlay(payload, {"type": kind, "trigger_id": event_id})
+                return form_delivery({"payload": interaction})
         if dig(payload, "type") in (None, _CALLBACK):
             given = {"type": _CALLBACK, "event.type": event_type}
         else:
             given = {"type": event_type}
         return json_delivery(overlay(payload, {**given, "event_id": event_id}))
+
+
+def _is_form(delivery: Delivery) -> bool:
+    """Judged by the body, because the content type is not signed."""
+    return _FORM.match(delivery.body) is not None
+
+
+def _acted_at(payload: Any) -> datetime | None:
+    try:
+        return moment(float(text_at(payload, "actions.0.action_ts") or payload["action_ts"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None

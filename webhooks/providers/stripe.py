@@ -1,12 +1,19 @@
 """https://docs.stripe.com/webhooks"""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from ..errors import NotAnEvent
+from ..model.events import Headers
+from .kit.base import Answer
 from .kit.envelope import Envelope
 from .kit.payloads import dig, text_at, without
 from .kit.references import under
 from .kit.stamped_hmac import StampSigned
+
+_VERSION_HEADER = "Stripe-Version"
+_API_VERSION = re.compile("[A-Za-z0-9._-]{1,100}")
 
 
 class Stripe(StampSigned, Envelope):
@@ -20,6 +27,7 @@ class Stripe(StampSigned, Envelope):
         "data.object.parent.subscription_details.subscription",
         *under("data.object.payment", "payment_intent charge"),
         *under("data.object.payments.data.payment", "payment_intent charge"),
+        *under("data.object", "card cardholder"),  # of an Issuing authorization
         "related_object",  # of a thin event
     )
     _kind_path = "object"
@@ -38,6 +46,13 @@ class Stripe(StampSigned, Envelope):
 
     def content(self, payload: Any) -> Any:
         return without(payload, "pending_webhooks")
+
+    def adapt_reply(self, reply: Answer, payload: Any) -> Answer:
+        # Stripe disregards the answer to an authorization unless it names an API version.
+        version = text_at(payload, "api_version")
+        if not _API_VERSION.fullmatch(version) or _VERSION_HEADER in Headers(reply.headers):
+            return reply
+        return replace(reply, headers={**reply.headers, _VERSION_HEADER: version})
 
     def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # Each API version gives `data` and `request` a shape of its own.

@@ -1,15 +1,13 @@
 """https://www.twilio.com/docs/usage/webhooks/webhooks-connection-overrides"""
 
 import hashlib
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlencode
 
 from ..errors import InvalidSignature, NotAnEvent
-from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, form_delivery, json_delivery
 from .kit.batches import batch_json, each_of
 from .kit.compound_ids import compound_id
 from .kit.corrected_ids import CorrectedIds
@@ -23,8 +21,11 @@ _SETTINGS = "X-Twilio-Webhooks-Signature-Settings"
 _DIGESTS = {"HMAC_SHA1": "sha1", "HMAC_SHA256": "sha256"}
 _BODY_HASH = "bodySHA256="
 _RETRY_COUNT = "RetryCount"
+_REQUEST_TOKEN = "I-Twilio-Idempotency-Token"
+_STEP_ID = re.compile("([^:]+):[^:]+:[0-9a-f]{32}(?::([^:]+))?")
 _ORIGIN = re.compile(r"(https?://[^/?]*?)(:\d+)?(?=[/?]|\Z)")
 _MESSAGE = ("MessageSid", "MessageStatus", "")
+_CALL = ("CallSid", "CallStatus", "")
 # SID field, status field, prefix of the type. A recording's callback names its call too, so the
 # more specific come first.
 _KINDS = (
@@ -33,12 +34,12 @@ _KINDS = (
     _MESSAGE,
     ("MessageSid", "SmsStatus", ""),
     ("SmsSid", "SmsStatus", ""),
-    ("CallSid", "CallStatus", ""),
+    _CALL,
 )
 
 
 class Twilio(CorrectedIds, Envelope):
-    """Messages, status callbacks and Event Streams. ``secret`` is the auth token."""
+    """Messages, calls, status callbacks and Event Streams. ``secret`` is the auth token."""
 
     referenced_id_paths = (
         "MessageSid",
@@ -76,7 +77,11 @@ class Twilio(CorrectedIds, Envelope):
         values: dict[str, list[str]] = {}
         for name, value in _as_signed(delivery.form):
             values.setdefault(name, []).append(value)
-        return [self._callback({name: it if it[1:] else it[0] for name, it in values.items()})]
+        fields = {name: it if it[1:] else it[0] for name, it in values.items()}
+        event = self._callback(fields)
+        if _shares_id_with_other_steps(fields) and delivery.has_reply(event.type):
+            return [replace(event, id=f"{event.id}:{self._step(fields, delivery)}")]
+        return [event]
 
     def content(self, payload: Any) -> Any:
         """The fields as the first attempt had them."""
@@ -110,19 +115,46 @@ class Twilio(CorrectedIds, Envelope):
         event_type = text_at(fields, "StatusCallbackEvent") or text_at(fields, "EventType")
         return ParsedEvent(payload_digest(self.content(fields)), event_type, fields)
 
+    def _step(self, fields: dict[str, Any], delivery: Delivery) -> str:
+        """What tells one step of a call from the others.
+
+        A caller who presses the same key twice causes two requests with the same fields, URL and
+        signature. Only Twilio's token tells the second from a retry of the first.
+        """
+        token = delivery.headers.get(_REQUEST_TOKEN)
+        query = "" if token else delivery.url.partition("?")[2]
+        digest = payload_digest([self.content(fields), query])[:32]
+        return compound_id(digest, token) if token else digest
+
     def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # The digest that an earlier release stored for a retry includes its RetryCount.
         return bool(text_at(first, _RETRY_COUNT) and self.content(first) == self.content(second))
 
     def former_event_ids(self, payload: Any) -> list[str]:
+        if _shares_id_with_other_steps(payload):
+            # Until its type has a reply, a step is stored under the call's SID and status alone.
+            return [self._callback(payload).id]
         # Each retry had an ID of its own, and any up to this one may have been the first to arrive.
         count = text_at(payload, _RETRY_COUNT)
         retries = range(1, int(count) + 1) if re.fullmatch("[0-9]{1,2}", count) else ()
         return [payload_digest({**self.content(payload), _RETRY_COUNT: str(n)}) for n in retries]
 
+    def is_redelivery_of_stored(
+        self, payload: Any, headers: Mapping[str, str], stored_headers: Mapping[str, str]
+    ) -> bool:
+        token, stored = headers.get(_REQUEST_TOKEN), stored_headers.get(_REQUEST_TOKEN)
+        return not (_shares_id_with_other_steps(payload) and token and stored and token != stored)
+
     def adapt_usual_answer(self, usual: Answer) -> Answer:
         # Twilio reads a body as TwiML, and reports a JSON content type as an error.
         return Answer(204, b"", "text/xml", usual.headers) if usual.status == 200 else usual
+
+    def adapt_reply(self, reply: Answer, payload: Any) -> Answer:
+        # Flask labels any string as HTML. An empty string is not a TwiML document.
+        if reply.status == 200 and reply.content_type.startswith("text/html"):
+            body = reply.body or b"<Response/>"
+            return replace(reply, body=body, content_type="text/xml; charset=utf-8")
+        return reply
 
     def delivery_composer(self) -> Composer[Any]:
         return _TwilioComposer(self)
@@ -131,7 +163,10 @@ class Twilio(CorrectedIds, Envelope):
 class _TwilioComposer(Composer[Twilio]):
     def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
         if isinstance(payload, dict) and not payload.keys() & {"id", "specversion"}:
-            return _form_delivery(payload, event_id, event_type)
+            # The whole ID of a step, as an export has it, gives the same step again.
+            step = _STEP_ID.fullmatch(str(event_id))
+            form = _form_delivery(payload, step[1] if step else event_id, event_type)
+            return form.with_headers({_REQUEST_TOKEN: step[2]}) if step and step[2] else form
         events = payload if isinstance(payload, list) else [payload]
         first = [overlay(event, {"id": event_id, "type": event_type}) for event in events[:1]]
         return json_delivery(first + events[1:])
@@ -140,6 +175,12 @@ class _TwilioComposer(Composer[Twilio]):
 def _is_json(delivery: Delivery) -> bool:
     """Judged by the body, because the content type is not signed. A form escapes brackets."""
     return delivery.body.lstrip().startswith((b"[", b"{"))
+
+
+def _shares_id_with_other_steps(fields: Any) -> bool:
+    """Whether the form is about a call, and is not one of its numbered status callbacks."""
+    kinds = (kind for kind in _KINDS if text_at(fields, kind[0]) and text_at(fields, kind[1]))
+    return next(kinds, None) == _CALL and not text_at(fields, "SequenceNumber")
 
 
 def _as_signed(fields: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -170,10 +211,4 @@ def _form_delivery(fields: dict[str, Any], sid: str | None, event_type: str | No
     kinds += [kind for kind in _KINDS if kind[0] in fields and not kind[2]]
     sid_field, status_field, prefix = kinds[0] if kinds else _MESSAGE
     status = event_type and event_type.removeprefix(prefix)
-    pairs = [
-        (name, each if isinstance(each, str) else json.dumps(each))
-        for name, value in overlay(fields, {sid_field: sid, status_field: status}).items()
-        for each in (value if isinstance(value, list) else [value])
-    ]
-    body = urlencode(pairs, errors="replace").encode()
-    return Delivery(body, {"Content-Type": "application/x-www-form-urlencoded"})
+    return form_delivery(overlay(fields, {sid_field: sid, status_field: status}))

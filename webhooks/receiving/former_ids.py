@@ -41,7 +41,8 @@ def _aliases(arrival: Arrival) -> list[Arrival]:
     provider = arrival.source.provider
     if not isinstance(provider, CorrectedIds) or arrival.defect or not arrival.source.deduplicate:
         return []
-    return [_renamed(arrival, each) for each in provider.former_event_ids(arrival.parsed.payload)]
+    former_ids = provider.former_event_ids(arrival.parsed.payload)
+    return [_renamed(arrival, each) for each in former_ids if each != arrival.parsed.id]
 
 
 def _renamed(arrival: Arrival, event_id: str) -> Arrival:

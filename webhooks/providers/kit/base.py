@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote_to_bytes, urlencode
 
 from ...errors import CannotSign, MissingSignature, NotAnEvent
 from ...model import exact_json
@@ -293,3 +293,14 @@ def json_delivery(payload: Any, headers: Mapping[str, str | None] | None = None)
     given = {name: value for name, value in (headers or {}).items() if value is not None}
     body = exact_json.dumps(payload).encode()
     return Delivery(body, {"Content-Type": "application/json", **given})
+
+
+def form_delivery(fields: Mapping[str, Any]) -> Delivery:
+    """A list repeats its field. Any other value that is not text is written as JSON."""
+    pairs = [
+        (name, each if isinstance(each, str) else exact_json.dumps(each))
+        for name, value in fields.items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    body = urlencode(pairs, errors="replace").encode()
+    return Delivery(body, {"Content-Type": "application/x-www-form-urlencoded"})
