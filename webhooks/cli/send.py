@@ -127,7 +127,7 @@ def _prepare(
     payload = value["payload"] if is_export(value) else value
     if unused := signer.unused(provider, payload, delivered, event_id, event_type):
         raise NotAnEvent(signer.no_place_for(provider, (f"--{name}" for name in unused)))
-    provider.parse(delivered)
+    provider.parse(replace(delivered, reply_types=("*",)))  # the receiver knows its replies
     return address, sign
 
 
