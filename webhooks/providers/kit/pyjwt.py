@@ -1,0 +1,19 @@
+"""PyJWT is an extra, so it is loaded only when a provider that needs it is made."""
+
+from types import ModuleType
+
+from ...errors import ConfigurationError
+
+
+def load_pyjwt(provider_name: str) -> ModuleType:
+    """The ``jwt`` module. Call this in ``__init__``; after it, ``import jwt`` cannot fail."""
+    try:
+        import jwt
+    except ImportError:
+        jwt = None  # type: ignore[assignment]
+    # Another package on PyPI is also imported as `jwt`.
+    if jwt is None or not hasattr(jwt, "PyJWS"):
+        raise ConfigurationError(
+            f'{provider_name} needs PyJWT. Run: pip install "flask-webhook-inbox[jwt]"'
+        )
+    return jwt
