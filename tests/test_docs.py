@@ -374,6 +374,7 @@ def test_a_providers_set_up_handles_its_sample(run, caplog, name):
     app = run("\n".join([start, f"app.config.update({config})", example, REGISTER]))["app"]
     sample = json.loads((ROOT / f"samples/events/{name}.json").read_text())
     in_a_header = {"github": "issues", "shopify": "orders/paid"}
+    in_a_header["woocommerce"] = "order.updated"
     assert deliver(app.test_client(), name, sample, type=in_a_header.get(name)).status_code < 300
     assert any(it.name == "app" and it.msg == "Received %r" for it in caplog.records)
 

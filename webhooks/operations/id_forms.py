@@ -35,11 +35,21 @@ _FORMS: dict[type[Provider], IdForm] = {
         "A message's ID stops that message only. Meta's statuses and other changes still run.",
     ),
     providers.Paddle: IdForm("the event_id, which begins with evt_", _EVT),
+    providers.QuickBooks: IdForm(
+        "a CloudEvent's id, or realmId:name:id:operation:lastUpdated (%3A for the time's colons)",
+        re.compile("(?![0-9]+$)[^:]+|[^:]+(:[^:]+){4,5}"),
+    ),
     providers.Razorpay: _DIGEST,
     providers.Stripe: IdForm("the event's own id, which begins with evt_", _EVT),
     providers.Twilio: IdForm(
         "SID:status for a callback, or the id from Event Streams",
         re.compile("(?!(SM|MM|CA|RE|TR)[0-9a-f]{32}$).+"),
+    ),
+    providers.Wise: _DIGEST,
+    providers.WooCommerce: _DIGEST,
+    providers.Xero: IdForm(
+        "tenantId:eventCategory:eventType:resourceId:eventDateUtc, with %3A for the time's colons",
+        re.compile("[^:]*(:[^:]+){4}"),
     ),
     providers.Zoom: _DIGEST,
 }

@@ -18,6 +18,7 @@ from .meta import Meta
 from .mollie import Mollie
 from .paddle import Paddle
 from .paypal import PayPal
+from .quickbooks import QuickBooks
 from .razorpay import Razorpay
 from .sendgrid import SendGrid
 from .shopify import Shopify
@@ -27,6 +28,9 @@ from .square import Square
 from .standard_webhooks import StandardWebhooks
 from .stripe import Stripe
 from .twilio import Twilio
+from .wise import Wise
+from .woocommerce import WooCommerce
+from .xero import Xero
 from .zoom import Zoom
 
 __all__ = [
@@ -57,6 +61,7 @@ __all__ = [
     "ParsedEvent",
     "PayPal",
     "Provider",
+    "QuickBooks",
     "Razorpay",
     "SendGrid",
     "Shopify",
@@ -66,5 +71,8 @@ __all__ = [
     "Stripe",
     "Twilio",
     "Unavailable",
+    "Wise",
+    "WooCommerce",
+    "Xero",
     "Zoom",
 ]

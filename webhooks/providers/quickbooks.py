@@ -1,0 +1,92 @@
+"""https://developer.intuit.com/app/developer/qbo/docs/develop/webhooks"""
+
+from typing import Any
+
+from ..errors import NotAnEvent
+from .kit.base import Composer, Defect, Delivery, ParsedEvent, json_delivery
+from .kit.batches import batch_json, each_of
+from .kit.body_hmac import BodySigned
+from .kit.compound_ids import compound_id
+from .kit.payloads import as_object, dig, moment, overlay, required, text_at, without
+
+_NOTIFICATIONS = "eventNotifications"
+_ENTITIES = "dataChangeEvent.entities"
+
+
+class QuickBooks(BodySigned):
+    """QuickBooks Online, in either payload format. ``secret`` is the verifier token."""
+
+    referenced_id_paths = ("intuitentityid", "deletedId")
+    on_conflict = "acknowledge"  # later events can wait behind one that is refused
+    _header = "Intuit-Signature"
+    _encoding = "base64"
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
+        body = batch_json(delivery, "*", f"{_NOTIFICATIONS}.*.{_ENTITIES}.*")
+        if isinstance(body, list):
+            return each_of(body, _cloud_event)
+        return each_of(_entities(dig(body, _NOTIFICATIONS)), _legacy_event)
+
+    def referenced_ids(self, payload: Any) -> list[str]:
+        # `id` is the entity's in the legacy format, but the event's in a CloudEvent.
+        entity_id = text_at(payload, "id") if _is_legacy_entity(payload) else ""
+        return [each for each in (entity_id, *super().referenced_ids(payload)) if each]
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _QuickBooksComposer(self)
+
+
+class _QuickBooksComposer(Composer[QuickBooks]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if isinstance(payload, dict) and _NOTIFICATIONS in payload:
+            is_broken = not isinstance(payload[_NOTIFICATIONS], list)
+            if is_broken or (event_id is None and event_type is None):
+                return json_delivery(payload)
+            payload = _entities(payload[_NOTIFICATIONS])
+        events = payload if isinstance(payload, list) else [payload]
+        given = {"id": event_id}
+        is_legacy = any(map(_is_legacy_entity, events))
+        if not is_legacy:
+            given["type"] = event_type
+        elif event_type is not None:
+            given["name"], _, given["operation"] = event_type.partition(".")
+        events = [overlay(event, given) for event in events[:1]] + events[1:]
+        return json_delivery({_NOTIFICATIONS: [*map(_wrapped, events)]} if is_legacy else events)
+
+
+def _cloud_event(payload: Any) -> ParsedEvent:
+    event_id, event_type = required(as_object(payload), "id"), required(payload, "type")
+    return ParsedEvent(event_id, event_type, payload, moment(payload.get("time")))
+
+
+def _legacy_event(payload: Any) -> ParsedEvent:
+    parts = [
+        required(as_object(payload), field)
+        for field in ("name", "id", "operation", "lastUpdated", "realmId")
+    ]
+    name, entity_id, operation, time, company = parts
+    # Two entities can be merged into a third within one second.
+    merged = [deleted] if (deleted := text_at(payload, "deletedId")) else []
+    event_id = compound_id(company, name, entity_id, operation, time, *merged)
+    return ParsedEvent(event_id, f"{name}.{operation}", payload, moment(time))
+
+
+def _entities(notifications: Any) -> list[Any]:
+    """Each entity with its company's ID. A notification with no list is kept, to be a defect."""
+    if not isinstance(notifications, list):
+        raise NotAnEvent(f"the body is not an array of events, and has no list {_NOTIFICATIONS!r}")
+    found = []
+    for notification in notifications:
+        if isinstance(entities := dig(notification, _ENTITIES), list):
+            found += [overlay(each, {"realmId": notification.get("realmId")}) for each in entities]
+        else:
+            found.append(notification)
+    return found
+
+
+def _is_legacy_entity(payload: Any) -> bool:
+    return isinstance(payload, dict) and "type" not in payload and "realmId" in payload
+
+
+def _wrapped(entity: Any) -> Any:
+    return overlay({}, {"realmId": dig(entity, "realmId"), _ENTITIES: [without(entity, "realmId")]})
