@@ -27,14 +27,17 @@ _FORMS: dict[type[Provider], IdForm] = {
     providers.HubSpot: IdForm(
         "portalId:subscriptionId:eventId:objectId:occurredAt", re.compile("[^:]*(:[^:]*){4}")
     ),
+    providers.LemonSqueezy: _DIGEST,
     providers.Linear: _DIGEST,
     providers.Mailgun: IdForm("id:timestamp", re.compile("[^:]+:[^:]+")),
+    providers.MercadoPago: _DIGEST,
     providers.Meta: IdForm(
         "a message's ID",
         re.compile(".+"),
         "A message's ID stops that message only. Meta's statuses and other changes still run.",
     ),
     providers.Paddle: IdForm("the event_id, which begins with evt_", _EVT),
+    providers.Paystack: _DIGEST,
     providers.QuickBooks: IdForm(
         "a CloudEvent's id, or realmId:name:id:operation:lastUpdated (%3A for the time's colons)",
         re.compile("(?![0-9]+$)[^:]+|[^:]+(:[^:]+){4,5}"),

@@ -3,7 +3,9 @@
 from ..errors import CannotSign, InvalidSignature, NotAnEvent, Unavailable
 from .adyen import Adyen
 from .adyen_platform import AdyenPlatform
+from .airwallex import Airwallex
 from .braintree import Braintree
+from .checkout_com import CheckoutCom
 from .coinbase_commerce import CoinbaseCommerce
 from .discord import Discord
 from .github import GitHub
@@ -12,12 +14,15 @@ from .gocardless import GoCardless
 from .hubspot import HubSpot
 from .kit.base import Answer, Composer, Defect, Delivery, MissingEventHeader, ParsedEvent, Provider
 from .kit.body_hmac import HMAC
+from .lemon_squeezy import LemonSqueezy
 from .linear import Linear
 from .mailgun import Mailgun
+from .mercado_pago import MercadoPago
 from .meta import Meta
 from .mollie import Mollie
 from .paddle import Paddle
 from .paypal import PayPal
+from .paystack import Paystack
 from .quickbooks import QuickBooks
 from .razorpay import Razorpay
 from .sendgrid import SendGrid
@@ -38,9 +43,11 @@ __all__ = [
     "SNS",
     "Adyen",
     "AdyenPlatform",
+    "Airwallex",
     "Answer",
     "Braintree",
     "CannotSign",
+    "CheckoutCom",
     "CoinbaseCommerce",
     "Composer",
     "Defect",
@@ -51,8 +58,10 @@ __all__ = [
     "GoCardless",
     "HubSpot",
     "InvalidSignature",
+    "LemonSqueezy",
     "Linear",
     "Mailgun",
+    "MercadoPago",
     "Meta",
     "MissingEventHeader",
     "Mollie",
@@ -60,6 +69,7 @@ __all__ = [
     "Paddle",
     "ParsedEvent",
     "PayPal",
+    "Paystack",
     "Provider",
     "QuickBooks",
     "Razorpay",

@@ -1,0 +1,72 @@
+"""https://paystack.com/docs/payments/webhooks/"""
+
+from typing import Any
+
+from ..errors import InvalidSignature
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
+from .kit.body_hmac import BodySigned
+from .kit.payloads import as_object, overlay, payload_digest, required, resource
+from .kit.references import under
+from .kit.signing import Timed, labelled, mac, matches
+
+_STAMPED_HEADER = "Paystack-Signature"
+_STAMPED_SECRET_PREFIX = "whsec_"
+
+
+class Paystack(Timed, BodySigned):
+    """``secret`` is the API's secret key (``sk_...``) or an endpoint's secret (``whsec_...``).
+
+    ``tolerance`` applies only to the latter, because the former signs no time.
+    """
+
+    referenced_id_paths = under(
+        "data",
+        "id reference transaction_reference refund_reference transfer_code subscription_code "
+        "invoice_code request_code customer_code customer.customer_code transaction.reference "
+        "subscription.subscription_code",
+    )
+    on_conflict = "acknowledge"
+    _header = "X-Paystack-Signature"
+    _digest = "sha512"
+
+    def check_secret_format(self, secret: str) -> None:
+        if secret.startswith("pk_"):
+            raise ValueError("it is a public key; use the secret key, which begins with sk_")
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        # The secret picks the scheme. Were it the headers, a sender could pick the weaker one.
+        if not secret.startswith(_STAMPED_SECRET_PREFIX):
+            return super().verify(delivery, secret)
+        header = delivery.header(_STAMPED_HEADER)
+        stamps, signatures = labelled(header, "t=", ","), labelled(header, "v1=", ",")
+        if len(stamps) != 1 or not signatures:
+            raise InvalidSignature(f"the {_STAMPED_HEADER} header must hold one t= and a v1=")
+        self._check_time(stamps[0], delivery)
+        without_key_ids = (each.rpartition(":")[2] for each in signatures)
+        return matches(self._stamped_mac(stamps[0], delivery, secret), without_key_ids, "hex")
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = as_object(delivery.json)
+        # There is no event ID. `data.id` names a resource, which has many events.
+        return [ParsedEvent(payload_digest(payload), required(payload, "event"), payload)]
+
+    def data(self, payload: Any) -> Any:
+        return resource(payload, "data")
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        if not secret.startswith(_STAMPED_SECRET_PREFIX):
+            return super().sign(delivery, secret)
+        stamp = str(int(delivery.now))
+        signature = self._stamped_mac(stamp, delivery, secret).hex()
+        return delivery.with_headers({_STAMPED_HEADER: f"t={stamp},v1=test:{signature}"})
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _PaystackComposer(self)
+
+    def _stamped_mac(self, stamp: str, delivery: Delivery, secret: str) -> bytes:
+        return mac(secret, f"{stamp}.".encode() + delivery.body, self._digest)
+
+
+class _PaystackComposer(Composer[Paystack]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        return json_delivery(overlay(payload, {"event": event_type}))
