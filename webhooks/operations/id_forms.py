@@ -38,6 +38,10 @@ _FORMS: dict[type[Provider], IdForm] = {
     ),
     providers.Paddle: IdForm("the event_id, which begins with evt_", _EVT),
     providers.Paystack: _DIGEST,
+    providers.Plaid: IdForm("a digest of the signed time and the body"),
+    providers.PubSub: IdForm(
+        "projects/PROJECT/subscriptions/NAME:messageId", re.compile("projects/[^:]+:[^:]+")
+    ),
     providers.QuickBooks: IdForm(
         "a CloudEvent's id, or realmId:name:id:operation:lastUpdated (%3A for the time's colons)",
         re.compile("(?![0-9]+$)[^:]+|[^:]+(:[^:]+){4,5}"),

@@ -23,6 +23,8 @@ from .mollie import Mollie
 from .paddle import Paddle
 from .paypal import PayPal
 from .paystack import Paystack
+from .plaid import Plaid
+from .pubsub import PubSub
 from .quickbooks import QuickBooks
 from .razorpay import Razorpay
 from .sendgrid import SendGrid
@@ -70,7 +72,9 @@ __all__ = [
     "ParsedEvent",
     "PayPal",
     "Paystack",
+    "Plaid",
     "Provider",
+    "PubSub",
     "QuickBooks",
     "Razorpay",
     "SendGrid",

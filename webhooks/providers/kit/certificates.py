@@ -3,9 +3,9 @@
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from cryptography import x509
@@ -116,14 +116,22 @@ def _certificate(url: str, hosts: tuple[str, ...], period: int) -> tuple[rsa.RSA
     raise Unavailable("the certificate URL did not give an RSA certificate")
 
 
-def fetch(url: str, hosts: Sequence[str], what: str, *, query: bool = False) -> bytes:
-    """GET a URL that a request named. Raises :class:`InvalidSignature` or :class:`Unavailable`."""
+def fetch(
+    url: str,
+    hosts: Sequence[str],
+    what: str,
+    *,
+    query: bool = False,
+    post: Mapping[str, str] | None = None,
+    statuses: Sequence[int] = (200,),
+) -> bytes:
+    """GET a URL, or POST JSON to it. Raises :class:`InvalidSignature` or :class:`Unavailable`."""
     check_url(url, hosts, what, query=query)
     outcome: Future[bytes] = Future()
 
     def download() -> None:
         try:
-            outcome.set_result(_download(url))
+            outcome.set_result(_download(url, post, statuses))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -140,12 +148,18 @@ def fetch(url: str, hosts: Sequence[str], what: str, *, query: bool = False) -> 
     raise Unavailable(f"{what} could not be fetched: {cause}")
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, post: Mapping[str, str] | None, statuses: Sequence[int]) -> bytes:
     import requests  # slow to load, and most apps never fetch a certificate
 
     deadline, body = time.monotonic() + MAX_SECONDS, b""
-    with requests.get(
-        url, timeout=MAX_SECONDS, allow_redirects=False, stream=True, hooks={"response": _only_200}
+    with requests.request(
+        "GET" if post is None else "POST",
+        url,
+        json=post,
+        timeout=MAX_SECONDS,
+        allow_redirects=False,
+        stream=True,
+        hooks={"response": partial(_check_status, statuses)},
     ) as response:
         for chunk in response.iter_content(4096):
             body += chunk
@@ -156,8 +170,8 @@ def _download(url: str) -> bytes:
     return body
 
 
-def _only_200(response: "requests.Response", **_: Any) -> None:
+def _check_status(statuses: Sequence[int], response: "requests.Response", **_: Any) -> None:
     """A hook, because `requests` reads all of a redirect's body even when it does not follow it."""
-    if response.status_code != 200:
+    if response.status_code not in statuses:
         response.close()
         raise Unavailable(f"the answer was {response.status_code}")

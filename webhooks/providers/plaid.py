@@ -1,0 +1,168 @@
+"""https://plaid.com/docs/api/webhooks/webhook-verification/"""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from ..errors import ConfigurationError, InvalidSignature, NotAnEvent, Unavailable
+from .kit.base import Answer, Composer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.certificates import fetch
+from .kit.fetched_keys import FetchedKeys
+from .kit.payloads import as_object, dig, moment, overlay, payload_digest, text_at
+from .kit.pyjwt import load_pyjwt
+from .kit.signing import matches
+from .kit.tokens import Token, stand_in_token
+from .kit.vendor_signed import VendorSigned, with_private_key
+
+_HEADER = "Plaid-Verification"
+_MADE_UP_ID_HEADER = "X-Made-Up-Event-Id"
+_TYPE_FIELDS = ("webhook_type", "webhook_code")
+# A webhook may be on its way when its key expires, and Plaid would not retry a 401.
+_EXPIRY_GRACE_SECONDS = 300
+
+
+class _Key(NamedTuple):
+    public_key: ec.EllipticCurvePublicKey
+    expired_at: float | None
+
+
+class Plaid(VendorSigned[ec.EllipticCurvePrivateKey]):
+    """Plaid. ``secret`` is ``client_id:secret``, with which the signing keys are fetched.
+
+    :param environment: ``"production"`` or ``"sandbox"``. Each has its own keys.
+    """
+
+    on_conflict = "acknowledge"
+    event_types_have_actions = True
+    referenced_id_paths = (
+        "item_id",
+        "item_ids",
+        "account_id",
+        "account_ids",
+        "user_id",
+        "report_id",
+        "asset_report_id",
+        "payment_id",
+        "consent_id",
+        "transaction_id",
+        "removed_transactions",
+        "transfer_id",
+        "recurring_transfer_id",
+        "wallet_id",
+        "identity_verification_id",
+        "screening_id",
+        "link_session_id",
+    )
+
+    def __init__(
+        self,
+        *,
+        environment: Literal["production", "sandbox"] = "production",
+        tolerance: float | None = 300,
+    ) -> None:
+        load_pyjwt("Plaid")
+        if environment not in ("production", "sandbox"):
+            raise ConfigurationError(
+                f'environment must be "production" or "sandbox", not {environment!r}.'
+            )
+        super().__init__(tolerance=tolerance)
+        self.environment = environment
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        token = Token(delivery.header(_HEADER), "ES256", _HEADER)
+        # The claims come first, so that a token which cannot pass causes no fetch.
+        self._check_age(delivery.now - token.time("iat"))
+        signed_digest = text_at(token.claims, "request_body_sha256")
+        if not matches(hashlib.sha256(delivery.body).digest(), [signed_digest], "hex"):
+            raise InvalidSignature("the body is not the one that the token was made for")
+        if self._private_key:
+            return token.is_signed_by(self._private_key.public_key())
+        host = f"{self.environment}.plaid.com"
+        keys = _keys_of(host, hashlib.sha256(secret.encode()).digest())
+        key = keys.get(token.key_id, lambda: _fetch_key(host, secret, token.key_id))
+        if key.expired_at is not None and delivery.now > key.expired_at + _EXPIRY_GRACE_SECONDS:
+            raise InvalidSignature("the signing key has expired")
+        return token.is_signed_by(key.public_key)
+
+    def parse(self, delivery: Delivery) -> Sequence[ParsedEvent]:
+        body = as_object(delivery.json)
+        if not (kind := ".".join(filter(None, (text_at(body, it) for it in _TYPE_FIELDS)))):
+            raise NotAnEvent("the event has no 'webhook_type'")
+        return [ParsedEvent(self._event_id(delivery), kind, body, moment(body.get("timestamp")))]
+
+    def _event_id(self, delivery: Delivery) -> str:
+        if _HEADER in delivery.headers and not self._private_key:
+            # Distinct events can have equal bodies, so the time of signing has to count. The
+            # signature must not: anyone can turn an ECDSA signature into a second valid one.
+            return payload_digest(Token(delivery.headers[_HEADER], "ES256", _HEADER).claims)
+        # The event is from a file or a test, where the same payload again should be a duplicate.
+        return delivery.headers.get(_MADE_UP_ID_HEADER) or payload_digest(delivery.json)
+
+    def sign(self, delivery: Delivery, secret: str) -> Delivery:
+        digest = hashlib.sha256(delivery.body).hexdigest()
+        claims = {"iat": int(delivery.now), "request_body_sha256": digest}
+        token = stand_in_token(claims, self._signing_key(), "ES256")
+        return delivery.with_headers({_HEADER: token})
+
+    def check_secret_format(self, secret: str) -> None:
+        if not re.fullmatch(r"[^\s:]+:[^\s:]+", secret):
+            raise ValueError("it must be the client ID and the API secret, joined by a colon")
+
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
+        if usual.status != 409:
+            return usual
+        # Plaid is said not to retry after a 409.
+        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
+        return replace(usual, status=503, body=json.dumps(problem).encode())
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _PlaidComposer(self)
+
+
+class _PlaidComposer(Composer[Plaid]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if event_type is not None:
+            kind, _, code = event_type.partition(".")
+            payload = overlay(payload, {"webhook_type": kind, "webhook_code": code})
+        return json_delivery(payload, {_MADE_UP_ID_HEADER: event_id})
+
+    def stand_in(self, secret: str) -> tuple[Provider, str]:
+        return with_private_key(self.provider, ec.generate_private_key(ec.SECP256R1())), secret
+
+
+@cache
+def _keys_of(host: str, secret_digest: bytes) -> FetchedKeys[_Key]:
+    """Each secret has its own, so that a revoked one cannot use up the fetches of a good one."""
+    return FetchedKeys(lanes=5)
+
+
+def _fetch_key(host: str, secret: str, key_id: str) -> dict[str, _Key]:
+    import jwt
+
+    client_id, _, api_secret = secret.partition(":")
+    body = fetch(
+        f"https://{host}/webhook_verification_key/get",
+        [host],
+        "Plaid's signing key",
+        post={"client_id": client_id, "secret": api_secret, "key_id": key_id},
+        statuses=(200, 400),
+    )
+    try:
+        answer = json.loads(body)
+        code = text_at(answer, "error_code")
+        if code == "INVALID_WEBHOOK_VERIFICATION_KEY_ID":
+            return {}
+        if re.fullmatch("[A-Z_]{1,64}", code):
+            raise Unavailable(f"Plaid's signing key could not be fetched: the answer was {code}")
+        key, expired_at = jwt.PyJWK(answer["key"], "ES256").key, dig(answer, "key.expired_at")
+        if isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1):
+            return {key_id: _Key(key, None if expired_at is None else float(expired_at))}
+    except (ValueError, TypeError, KeyError, AttributeError, jwt.PyJWTError):
+        pass
+    raise Unavailable("Plaid's answer did not hold a P-256 key")
