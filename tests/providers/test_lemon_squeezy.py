@@ -1,10 +1,11 @@
 from webhooks.providers import LemonSqueezy
 from webhooks.providers.kit.payloads import overlay
 
+from .examples import PublishedExamples
 from .suite import ProviderSuite
 
 
-class TestLemonSqueezy(ProviderSuite):
+class TestLemonSqueezy(PublishedExamples, ProviderSuite):
     name = "lemon_squeezy"
     provider = LemonSqueezy()
     signature_headers = ("X-Signature",)
