@@ -11,7 +11,7 @@ from .support.servers import gunicorn
 from .support.services import KINDS, new_database
 from .support.shop import Shop, create_effects
 
-pytest.register_assert_rewrite("tests.providers.suite")
+pytest.register_assert_rewrite("tests.providers.suite", "tests.providers.basic_suite")
 
 settings.register_profile(
     "quick",

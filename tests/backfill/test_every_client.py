@@ -9,7 +9,7 @@ from webhooks import ConfigurationError
 from webhooks.backfill import api
 from webhooks.backfill.base import ListingFailed
 
-from .vendors import KEY, SINCE, UNTIL, VENDORS, PayPal, at
+from .vendors import KEY, SINCE, UNTIL, VENDORS, Chargebee, PayPal, at
 
 ELSEWHERE = "https://elsewhere.test"
 
@@ -32,7 +32,7 @@ def assert_no_credential(error):
     below_the_test = error.__traceback__.tb_next
     report = traceback.TracebackException(type(error), error, below_the_test, capture_locals=True)
     ours = "".join(part for part in report.format() if "tests/backfill" not in part)
-    for credential in (KEY, PayPal.token, PayPal.login):
+    for credential in (KEY, PayPal.token, PayPal.login, Chargebee.token):
         assert credential not in ours
     assert not isinstance(error.__context__, requests.RequestException)
 
@@ -49,7 +49,7 @@ def test_it_reads_every_page(vendor):
     assert times(vendor) == [at(3), at(2), at(1)]
     assert vendor.queries() == [vendor.query, vendor.next_query]
     for request in vendor.requests():
-        assert request.headers["Authorization"] == f"Bearer {vendor.token}"
+        assert request.headers["Authorization"] == f"{vendor.scheme} {vendor.token}"
         assert request.req_kwargs["timeout"] == api.TIMEOUT
 
 

@@ -12,7 +12,7 @@ def test_events_run_oldest_first_and_a_late_delivery_changes_nothing(shop, mock,
     vendor = api(mock)
     client = vendor.client()
     provider = client.provider()
-    shop.ledger("vendor", provider, backfill=client)
+    shop.ledger("vendor", provider, secret="hooks:a-password", backfill=client)
     vendor.serve([3, 2], cursor=2)
     vendor.serve([1])
     deliveries = [vendor.delivery(minute) for minute in (1, 2, 3)]

@@ -31,7 +31,7 @@ class Vendor:
     """An event is named by its minute after noon. A cursor is the minute that a page ends on."""
 
     method = "GET"
-    token = KEY
+    scheme, token = "Bearer", KEY
 
     def __init__(self, mock):
         self.mock = mock
@@ -104,6 +104,30 @@ class StripeThin(Vendor):
     def page(self, items, cursor, host):
         link = f"{host.removeprefix(self.url)}{self.path}?page={cursor}"
         return {"data": items, "next_page_url": cursor and link, "previous_page_url": None}
+
+
+class Chargebee(Vendor):
+    url, path = "https://acme-test.chargebee.com", "/api/v2/events"
+    query = {
+        "occurred_at[between]": "[1796990399,1796994001]",
+        "sort_by[desc]": "occurred_at",
+        "limit": "100",
+    }
+    next_query = query | {"offset": '["2","7"]'}
+    scheme, token = "Basic", b64encode(f"{KEY}:".encode()).decode()
+
+    def client(self, key=KEY, site="acme-test", **options):
+        return backfill.ChargebeeEvents(key, site=site, **options)
+
+    def event(self, minute):
+        occurred_at = int(at(minute).timestamp())
+        return sample("chargebee", id=f"ev_{minute}", occurred_at=occurred_at, price="a price")
+
+    def item(self, minute):
+        return {"event": self.event(minute)}
+
+    def page(self, items, cursor, host):
+        return {"list": items} | ({"next_offset": f'["{cursor}","7"]'} if cursor else {})
 
 
 class GitHub(Vendor):
@@ -221,4 +245,4 @@ class Square(Vendor):
         return {name: value for name, value in fields.items() if value}
 
 
-VENDORS = [Stripe, StripeThin, GitHub, Paddle, GoCardless, PayPal, Square]
+VENDORS = [Stripe, StripeThin, Chargebee, GitHub, Paddle, GoCardless, PayPal, Square]

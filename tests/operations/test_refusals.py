@@ -90,11 +90,13 @@ def test_causes(lite):
 
 
 SECRETS = {"SNS": "arn:aws:sns:us-east-1:123456789012:a", "Discord": "ab" * 32}
+SECRETS |= dict.fromkeys(["Chargebee", "Postmark"], "user:password")
 SECRETS |= dict.fromkeys(["Adyen", "AdyenPlatform"], "ab" * 32)
 SECRETS["Wise"] = "fa4e0000-0000-4000-8000-000000000001"
 VENDORS = (
     "Airwallex CheckoutCom LemonSqueezy MercadoPago Paystack "
     "QuickBooks Wise WooCommerce Xero "
+    "Chargebee Postmark RevenueCat "
     "Adyen AdyenPlatform CoinbaseCommerce Discord GitHub GitLab GoCardless HubSpot Linear Mailgun "
     "Meta Mollie Paddle PayPal Razorpay Shopify Slack SNS Square StandardWebhooks Stripe "
     "Twilio Zoom"

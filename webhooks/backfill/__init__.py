@@ -1,5 +1,6 @@
 """Clients for the providers' lists of past events, to pass as a source's ``backfill=``."""
 
+from .chargebee import ChargebeeEvents
 from .github import GitHubDeliveries
 from .gocardless import GoCardlessEvents
 from .paddle import PaddleNotifications
@@ -8,6 +9,7 @@ from .square import SquareEvents
 from .stripe import StripeEvents
 
 __all__ = [
+    "ChargebeeEvents",
     "GitHubDeliveries",
     "GoCardlessEvents",
     "PaddleNotifications",

@@ -59,13 +59,16 @@ class Api:
         credential: Credential,
         headers: Mapping[str, str] | None = None,
         scheme: str = "Bearer",
+        encode: Callable[[str], str] = str,
     ) -> None:
+        """``encode`` turns the credential into what follows ``scheme`` in the header."""
         if not (parts := _URL.fullmatch(url)):
             raise ConfigurationError(
                 f"The url= for {vendor}'s API must be an http(s) URL without a user or a query."
             )
         self.vendor, self.url, self._origin = vendor, url.rstrip("/"), parts[1]
         self._headers, self._scheme = {"Accept": "application/json", **(headers or {})}, scheme
+        self._encode = encode
         self._credential = Secret(
             credential if callable(credential) else checked_credential(vendor, credential)
         )
@@ -97,7 +100,8 @@ class Api:
         import requests  # slow to load, and a web process never lists events
 
         given = self._credential.value
-        token = checked_credential(self.vendor, given()) if callable(given) else given
+        credential = checked_credential(self.vendor, given()) if callable(given) else given
+        token = self._encode(credential)
         try:
             response = self._send(method, self.url + path, token, options)
         except requests.RequestException as error:
@@ -113,7 +117,7 @@ class Api:
         # The text of a 401 may quote a part of the credential.
         if status == 401:
             raise self.failure(f"the answer was 401. Check the credential for {self._origin}.")
-        text = " ".join(masked(response.text, [Secret(token)]).split())
+        text = " ".join(masked(response.text, [Secret(token), Secret(credential)]).split())
         raise self.failure(f"the answer to {path} was {status}: {printable(shorten(text, 300))}")
 
     def _send(

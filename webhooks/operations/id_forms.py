@@ -23,6 +23,7 @@ _FORMS: dict[type[Provider], IdForm] = {
     ),
     providers.AdyenPlatform: _DIGEST,
     providers.Braintree: _DIGEST,
+    providers.Chargebee: IdForm("the event's own id, which begins with ev_", re.compile("ev_.+")),
     providers.Discord: _DIGEST,
     providers.HubSpot: IdForm(
         "portalId:subscriptionId:eventId:objectId:occurredAt", re.compile("[^:]*(:[^:]*){4}")
@@ -45,6 +46,11 @@ _FORMS: dict[type[Provider], IdForm] = {
     providers.QuickBooks: IdForm(
         "a CloudEvent's id, or realmId:name:id:operation:lastUpdated (%3A for the time's colons)",
         re.compile("(?![0-9]+$)[^:]+|[^:]+(:[^:]+){4,5}"),
+    ),
+    providers.Postmark: IdForm(
+        "the X-PM-Webhook-Trace-Id header, or an inbound message's MessageID",
+        re.compile(".+"),
+        "A MessageID stops inbound mail only. Postmark's other events need their trace IDs.",
     ),
     providers.Razorpay: _DIGEST,
     providers.Stripe: IdForm("the event's own id, which begins with evt_", _EVT),

@@ -5,6 +5,7 @@ from .adyen import Adyen
 from .adyen_platform import AdyenPlatform
 from .airwallex import Airwallex
 from .braintree import Braintree
+from .chargebee import Chargebee
 from .checkout_com import CheckoutCom
 from .coinbase_commerce import CoinbaseCommerce
 from .discord import Discord
@@ -24,9 +25,11 @@ from .paddle import Paddle
 from .paypal import PayPal
 from .paystack import Paystack
 from .plaid import Plaid
+from .postmark import Postmark
 from .pubsub import PubSub
 from .quickbooks import QuickBooks
 from .razorpay import Razorpay
+from .revenuecat import RevenueCat
 from .sendgrid import SendGrid
 from .shopify import Shopify
 from .slack import Slack
@@ -49,6 +52,7 @@ __all__ = [
     "Answer",
     "Braintree",
     "CannotSign",
+    "Chargebee",
     "CheckoutCom",
     "CoinbaseCommerce",
     "Composer",
@@ -73,10 +77,12 @@ __all__ = [
     "PayPal",
     "Paystack",
     "Plaid",
+    "Postmark",
     "Provider",
     "PubSub",
     "QuickBooks",
     "Razorpay",
+    "RevenueCat",
     "SendGrid",
     "Shopify",
     "Slack",

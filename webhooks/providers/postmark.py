@@ -1,0 +1,73 @@
+"""https://postmarkapp.com/developer/webhooks/webhooks-overview"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from .kit.base import (
+    MIB,
+    Answer,
+    Composer,
+    Delivery,
+    MissingEventHeader,
+    ParsedEvent,
+    json_delivery,
+)
+from .kit.basic_auth import BasicAuthenticated
+from .kit.payloads import as_object, moment, overlay, payload_digest, text_at, without
+
+_TRACE_ID = "X-PM-Webhook-Trace-Id"
+_INBOUND = "Inbound"
+_TIME_FIELDS = ("DeliveredAt", "BouncedAt", "ReceivedAt", "ChangedAt")
+
+
+class Postmark(BasicAuthenticated):
+    """Events and inbound mail. ``secret`` is the ``user:password`` given to the webhook."""
+
+    referenced_id_paths = ("MessageID",)
+    on_conflict = "acknowledge"
+    max_body_bytes = 50 * MIB  # 35 MB of attachments, in base64
+
+    def parse(self, delivery: Delivery) -> list[ParsedEvent]:
+        payload = as_object(delivery.json)
+        occurred_at = next(filter(None, (moment(payload.get(it)) for it in _TIME_FIELDS)), None)
+        return [ParsedEvent(_event_id(delivery), _event_type(payload), payload, occurred_at)]
+
+    def adapt_usual_answer(self, usual: Answer) -> Answer:
+        if usual.status != 409:
+            return super().adapt_usual_answer(usual)
+        # Postmark never retries after a 409.
+        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
+        return replace(usual, status=503, body=json.dumps(problem).encode())
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _PostmarkComposer(self)
+
+
+class _PostmarkComposer(Composer[Postmark]):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        if event_type == _INBOUND:
+            body = without(payload, "RecordType")
+        else:
+            body = overlay(payload, {"RecordType": event_type})
+        if _inbound_id(body):
+            return json_delivery(overlay(body, {"MessageID": event_id}))
+        return json_delivery(body, {_TRACE_ID: event_id})
+
+
+def _event_type(payload: Any) -> str:
+    return text_at(payload, "RecordType") or _INBOUND
+
+
+def _inbound_id(payload: Any) -> str:
+    """Empty for outbound mail, whose recipients, opens and clicks all share one ``MessageID``."""
+    return text_at(payload, "MessageID") if _event_type(payload) == _INBOUND else ""
+
+
+def _event_id(delivery: Delivery) -> str:
+    if event_id := _inbound_id(delivery.json) or delivery.headers.get(_TRACE_ID):
+        return event_id
+    # A body without credentials comes from a file, and may have had an ID that we must not replace.
+    if "Authorization" not in delivery.headers:
+        raise MissingEventHeader(f"the {_TRACE_ID} header is missing")
+    return payload_digest(delivery.json)

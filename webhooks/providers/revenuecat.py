@@ -1,0 +1,65 @@
+"""https://www.revenuecat.com/docs/integrations/webhooks"""
+
+import hmac
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..errors import MissingSignature
+from .kit.base import Composer, Delivery, ParsedEvent
+from .kit.envelope import Envelope, EnvelopeComposer
+from .kit.payloads import dig, moment, without
+from .kit.references import under
+from .kit.stamped_hmac import StampSigned
+
+_AUTHORIZATION = "Authorization"
+
+
+class RevenueCat(StampSigned, Envelope):
+    """``secret`` is the webhook's signing secret, or its whole ``Authorization`` value."""
+
+    referenced_id_paths = (
+        *under("event", "app_user_id original_app_user_id transferred_from transferred_to"),
+        *under("event", "transaction_id original_transaction_id"),
+    )
+    on_conflict = "acknowledge"
+    credential_header_names = (_AUTHORIZATION,)
+    _id_path = "event.id"
+    _type_path = "event.type"
+    _time_path = "event.event_timestamp_ms"
+    _data_paths = ("event",)
+    _header = "X-RevenueCat-Webhook-Signature"
+    _time_label, _signature_label, _item_separator, _joiner = "t=", "v1=", ",", "."
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        # Either proof needs the secret, so a forger gains nothing by choosing between them.
+        offered = delivery.headers.get(_AUTHORIZATION, "")
+        if offered and hmac.compare_digest(offered.encode("latin-1"), secret.encode()):
+            return True
+        if delivery.headers.get(self._header):
+            return super().verify(delivery, secret)
+        if not offered:
+            raise MissingSignature(f"the {_AUTHORIZATION} and {self._header} headers are missing")
+        return False
+
+    def _event(self, payload: Any) -> ParsedEvent:
+        occurred_at = moment(dig(payload, self._time_path), per_second=1000)
+        return replace(super()._event(payload), occurred_at=occurred_at)
+
+    def content(self, payload: Any) -> Any:
+        # These describe the customer, who may have changed by the time of a retry.
+        return without(self.data(payload), "aliases", "subscriber_attributes")
+
+    def referenced_ids(self, payload: Any) -> Iterable[str]:
+        # An app chooses its users' IDs, and some use e-mail addresses.
+        return [each for each in super().referenced_ids(payload) if "@" not in each]
+
+    def delivery_composer(self) -> Composer[Any]:
+        return _RevenueCatComposer(self)
+
+
+class _RevenueCatComposer(EnvelopeComposer):
+    def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
+        is_body = isinstance(payload, dict) and "event" in payload
+        body = payload if is_body else {"api_version": "1.0", "event": payload}
+        return super().compose(body, event_id, event_type)
