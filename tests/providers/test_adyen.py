@@ -10,6 +10,7 @@ from webhooks.providers import Adyen
 from webhooks.providers.kit.base import json_delivery
 from webhooks.providers.kit.payloads import overlay
 
+from .stored import prune_payloads
 from .suite import ProviderSuite
 
 KEYS = ("A1" * 32, "b2" * 32, "C3" * 32)
@@ -146,3 +147,48 @@ class TestAdyen(ProviderSuite):
         with pytest.raises(ConfigurationError, match="hexadecimal") as caught:
             lite.deliver(self.sample, "source")
         assert secret not in str(caught.value)
+
+
+def comment(text, code="ISSUER_COMMENTS", day=11):
+    return {
+        "merchantAccountCode": "Shop",
+        "eventCode": code,
+        "pspReference": "P1",
+        "success": "true",
+        "eventDate": f"2026-12-{day}T00:00:00Z",
+        "additionalData": {"issuerComments.explanation": text},
+    }
+
+
+@pytest.mark.parametrize("code", ["ISSUER_COMMENTS", "INFORMATION_SUPPLIED"])
+@pytest.mark.parametrize("is_one_batch", [False, True])
+def test_each_copy_with_new_additional_data_is_kept_once(lite, code, is_one_batch):
+    lite.ledger("source", Adyen(), secret=KEYS[0])
+    items = [comment(text, code) for text in ("first", "second", "third", "second", "first")]
+    for body in [batch(*items)] if is_one_batch else items:
+        assert lite.deliver(body, "source").text == "[accepted]"
+    assert lite.effects() == [f"Shop:{code}:P1:true"]
+    kept = lite.cli("export", "--state", "conflict").stdout.splitlines()
+    texts = [
+        json.loads(it)["payload"]["additionalData"]["issuerComments.explanation"] for it in kept
+    ]
+    assert sorted(texts) == ["second", "third"]
+
+
+@pytest.mark.parametrize("redact", [[], ["additionalData"]])
+def test_a_retry_with_another_date_and_key_is_a_duplicate(lite, redact):
+    lite.ledger("source", Adyen(), secret=list(KEYS), redact=redact)
+    for key, day in zip(KEYS, (11, 12, 13), strict=True):
+        body = Adyen().sign(json_delivery(batch(comment("first", day=day))), key).body
+        assert lite.client.post("/webhooks/source", data=body).text == "[accepted]"
+    assert [each["state"] for each in lite.json("list")] == ["done"]
+
+
+def test_once_the_payload_is_pruned_the_date_tells_a_new_comment_from_a_retry(lite):
+    lite.ledger("source", Adyen(), secret=KEYS[0])
+    lite.deliver(comment("first"), "source")
+    prune_payloads(lite)
+    lite.deliver(comment("first"), "source")
+    assert not lite.states("--state", "conflict")
+    lite.deliver(comment("second", day=20), "source")
+    assert (len(lite.effects()), len(lite.states("--state", "conflict"))) == (1, 1)

@@ -2,6 +2,7 @@ import json
 import zlib
 from dataclasses import replace
 
+import pytest
 from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
 from cryptography.hazmat.primitives.hashes import SHA1, SHA256
 from OpenSSL import crypto
@@ -112,3 +113,12 @@ class TestPayPal(CertificateSuite):
             for webhook_id in self.secrets[:2]
         ]
         assert verdicts == [True, False]
+
+
+@pytest.mark.parametrize(("deduplicate", "statuses"), [(True, [200, 422]), (False, [200, 200])])
+def test_the_simulators_one_id_for_two_types(lite, deduplicate, statuses):
+    lite.ledger("source", PayPal(), deduplicate=deduplicate)
+    types = ("PAYMENT.CAPTURE.COMPLETED", "PAYMENT.CAPTURE.DENIED")
+    answers = [lite.deliver({"id": "WH-1", "event_type": it}, "source") for it in types]
+    assert [answer.status_code for answer in answers] == statuses
+    assert len(lite.effects()) == statuses.count(200)

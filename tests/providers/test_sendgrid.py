@@ -62,3 +62,18 @@ class TestSendGrid(VendorSuite):
         self.post(self.signed(batch))
         assert self.post(self.signed(batch[::-1])).headers["Idempotent-Replayed"] == "true"
         assert [event.id for event in events] == [payload_digest(element) for element in batch]
+
+
+def test_once_stops_a_retry_that_has_a_new_id(lite):
+    def occurrence(event):
+        names = ("sg_message_id", "email", "event", "timestamp", "url")
+        return str([event.data.get(name) for name in names])
+
+    source = lite.source(
+        "source", SendGrid(), secret=SendGrid().delivery_composer().stand_in("")[1]
+    )
+    source.on("click", once=occurrence)(lambda event: lite.write(event.id))
+    click = {"event": "click", "sg_message_id": "m1", "email": "a@example.com", "timestamp": 1}
+    for event_id, url in (("first", "/a"), ("retry", "/a"), ("other", "/b")):
+        lite.deliver({**click, "url": url}, "source", id=event_id)
+    assert lite.effects() == ["first", "other"]

@@ -1,6 +1,9 @@
+import base64
+import hmac
 import json
 from datetime import UTC, datetime
 
+import pytest
 from standardwebhooks.webhooks import Webhook, WebhookAsymmetric
 
 from webhooks.providers import Delivery, StandardWebhooks
@@ -68,3 +71,55 @@ class TestV2a(StandardSuite):
         library, ours = WebhookAsymmetric("ep_1", self.known_secrets()), self.signed()
         assert library.verify(ours.body, dict(ours.headers)) == self.sample
         assert self.challenge() == library.endpoint_verification_response("c-123")
+
+
+@pytest.mark.parametrize(
+    ("fields", "has_time"),
+    [
+        ({"timestamp": 1797000000000}, True),
+        ({"timestamp": 1797000000}, True),
+        ({"created_at": 1797000000}, True),
+        ({"created_at": "2026-12-11T14:40:00.000Z"}, True),
+        ({"timestamp": 1797000000000, "created_at": 1700000000}, True),
+        ({"created_at": 1797000000, "type": None}, False),
+        ({"timestamp": 7}, False),
+        ({"timestamp": True}, False),
+        ({"timestamp": 10**30}, False),
+    ],
+)
+def test_the_time_as_each_sender_writes_it(fields, has_time):
+    body = json.dumps({"type": "user.updated", "data": {}, **fields}).encode()
+    (event,) = StandardWebhooks().parse(Delivery(body, {"svix-id": "msg_1"}))
+    assert event.occurred_at == (datetime(2026, 12, 11, 14, 40, tzinfo=UTC) if has_time else None)
+
+
+def test_latest_goes_by_a_time_in_milliseconds(lite):
+    source = lite.source("clerk", StandardWebhooks(), secret="whsec_AAAA")
+    source.on("user.updated", latest=lambda event: "user")(lambda event: lite.write(event.id))
+    for name, stamp in (("newer", 1797000000002), ("older", 1797000000001)):
+        lite.deliver({"type": "user.updated", "timestamp": stamp}, "clerk", id=name)
+    assert lite.effects() == ["newer"]
+
+
+@pytest.mark.parametrize("secret", ["polar_whs_abc123", "whsec_abcd1234", "chosen by the merchant"])
+def test_an_older_polar_secret_works_once_it_is_encoded(lite, secret):
+    lite.ledger(
+        "polar", StandardWebhooks(), secret="whsec_" + base64.b64encode(secret.encode()).decode()
+    )
+    body, stamp = b'{"type": "order.paid"}', str(int(datetime.now(UTC).timestamp()))
+    signature = hmac.digest(secret.encode(), f"m1.{stamp}.".encode() + body, "sha256")
+    headers = {
+        "webhook-id": "m1",
+        "webhook-timestamp": stamp,
+        "webhook-signature": "v1," + base64.b64encode(signature).decode(),
+    }
+    assert lite.client.post("/webhooks/polar", data=body, headers=headers).status_code == 200
+    assert lite.effects() == ["m1"]
+
+
+def test_a_body_without_a_type_reaches_a_handler_for_everything(lite):
+    source = lite.source("replicate", StandardWebhooks(), secret="whsec_AAAA")
+    source.on("*")(lambda event: lite.write(event.data["status"]))
+    for status in ("processing", "succeeded"):
+        lite.deliver({"id": "p1", "status": status}, "replicate", id=status)
+    assert lite.effects() == ["processing", "succeeded"]

@@ -161,7 +161,7 @@ class Importer:
 
     def _would_conflict(self, each: _Candidate, known: Mapping[str, Record]) -> bool:
         first = known.get(each.record.key)
-        if first is None or first.digest == each.record.digest:
+        if first is None:
             return False
         with self.inbox.database.connect() as connection:
             return is_conflict(connection, each.arrival, first)

@@ -7,10 +7,13 @@ from ..errors import InvalidSignature, MissingSignature, NotAnEvent
 from ..model.exact_json import plain
 from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
-from .kit.payloads import dig, moment, overlay, required, text_at
+from .kit.other_products import refuse_form_with
+from .kit.payloads import dig, moment, overlay, required, text_at, without
 from .kit.signing import decode, encode, mac, matches
 from .kit.skimming import is_crowded, skim
+from .kit.unsigned_details import UnsignedDetails
 
+BODY_SIGNATURE_HEADER = "HmacSignature"
 _ITEMS = "notificationItems"
 _ITEM = "NotificationRequestItem"
 _SIGNATURE = "additionalData.hmacSignature"
@@ -38,6 +41,13 @@ class AdyenBase(Provider):
     def _key(self, secret: str) -> bytes:
         return decode(secret, "hex")
 
+    def _refuse_unsigned_notice(self, delivery: Delivery) -> None:
+        if b'.notificationOfChange"' in delivery.body:
+            raise MissingSignature(
+                f"direct-debit notices without the {BODY_SIGNATURE_HEADER} header are not "
+                "supported; with it, the AdyenPlatform class takes them"
+            )
+
     def check_secret_format(self, secret: str) -> None:
         try:
             if self._key(secret):
@@ -53,12 +63,13 @@ class AdyenBase(Provider):
         return usual
 
 
-class Adyen(AdyenBase):
+class Adyen(AdyenBase, UnsignedDetails):
     """Standard webhooks in JSON. ``secret`` is the webhook's HMAC key."""
 
     referenced_id_paths = ("pspReference", "originalReference", "merchantReference")
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
+        self._refuse_other_products(delivery)
         key = self._key(secret)
         if is_crowded(delivery.body):
             start = skim(delivery.body, *(f"{_FIRST}.{path}" for path in (*_SIGNED, _SIGNATURE)))
@@ -69,11 +80,28 @@ class Adyen(AdyenBase):
             raise MissingSignature(f"the body is not JSON with a list of {_ITEMS}")
         return all(_is_signed(dig(element, _ITEM), key) for element in elements)
 
+    def _refuse_other_products(self, delivery: Delivery) -> None:
+        not_json = "Adyen's SOAP and form methods are not supported; choose JSON in its settings"
+        refuse_form_with("pspReference", delivery, not_json)
+        if _ITEMS.encode() in delivery.body:
+            if delivery.body.startswith(b"<"):
+                raise MissingSignature(not_json)
+        elif BODY_SIGNATURE_HEADER in delivery.headers:
+            raise MissingSignature(
+                f"the AdyenPlatform class takes webhooks with the {BODY_SIGNATURE_HEADER} header"
+            )
+        else:
+            self._refuse_unsigned_notice(delivery)
+
     def parse(self, delivery: Delivery) -> list[ParsedEvent | Defect]:
         return each_of(dig(batch_json(delivery, f"{_ITEMS}.*"), _ITEMS), _event)
 
     def content(self, payload: Any) -> Any:
         return _signed_fields(payload)
+
+    def unsigned_details(self, payload: Any) -> dict[str, Any]:
+        details = without(dig(payload, "additionalData"), "hmacSignature")
+        return details if isinstance(details, dict) else {}
 
     def sign(self, delivery: Delivery, secret: str) -> Delivery:
         if not (elements := _elements(delivery)):

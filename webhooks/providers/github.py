@@ -5,7 +5,7 @@ from typing import Any
 
 from .kit.base import MIB, Composer, Delivery, ParsedEvent, json_delivery, load_json
 from .kit.body_hmac import BodySigned
-from .kit.payloads import as_object, overlay, required_header, text_at
+from .kit.payloads import as_object, overlay, required_header, text_at, without
 from .kit.references import ids_at
 
 
@@ -43,6 +43,10 @@ class GitHub(BodySigned):
         event_id = required_header(delivery, "X-GitHub-Delivery")
         name, action = required_header(delivery, "X-GitHub-Event"), text_at(payload, "action")
         return [ParsedEvent(event_id, f"{name}.{action}" if action else name, payload)]
+
+    def has_equivalent_content(self, first: Any, second: Any) -> bool:
+        # Each App gets the event under the same GUID, with its own installation.
+        return bool(without(first, "installation") == without(second, "installation"))
 
     def referenced_ids(self, payload: Any) -> Iterator[str]:
         yield from super().referenced_ids(payload)

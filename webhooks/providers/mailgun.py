@@ -9,6 +9,7 @@ from ..model import exact_json
 from .kit.base import Composer, Delivery, ParsedEvent
 from .kit.compound_ids import compound_id
 from .kit.envelope import Envelope, EnvelopeComposer
+from .kit.other_products import refuse_form_with
 from .kit.payloads import as_object, dig, payload_digest, text_at, without
 from .kit.signing import Timed, mac, matches
 from .kit.skimming import is_crowded, skim
@@ -30,6 +31,8 @@ class Mailgun(Timed, Envelope):
         super().__init__(tolerance=tolerance)
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
+        cause = "Mailgun's inbound routes and legacy webhooks send forms, which are not supported"
+        refuse_form_with("signature", delivery, cause)
         body = delivery.body
         if is_crowded(body) and not self._is_signed(skim(body, *_BLOCK), delivery, secret):
             return False

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from .kit.base import Delivery
 from .kit.envelope import Envelope
+from .kit.other_products import refuse_form_with
 from .kit.payloads import without
 from .kit.references import under
 from .kit.stamped_hmac import StampSigned
@@ -17,6 +19,11 @@ class Paddle(StampSigned, Envelope):
     _time_path = "occurred_at"
     _header = "Paddle-Signature"
     _time_label, _signature_label, _item_separator, _joiner = "ts=", "h1=", ";", ":"
+
+    def verify(self, delivery: Delivery, secret: str) -> bool:
+        cause = "Paddle Classic is not supported; this class takes Paddle Billing"
+        refuse_form_with("p_signature", delivery, cause)
+        return super().verify(delivery, secret)
 
     def content(self, payload: Any) -> Any:
         # A replay, or a second destination, gets a new notification ID.

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 
 from .kit.base import Delivery
 from .kit.certificates import CertificateSigned
+from .kit.other_products import refuse_form_with
 from .kit.payloads import dig, text_at
 from .kit.references import under
 
@@ -56,6 +57,7 @@ class PayPal(CertificateSigned):
                 yield parent
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
+        refuse_form_with("verify_sign", delivery, "PayPal IPN is not supported; use REST webhooks")
         signature, url = delivery.header(_SIGNATURE), delivery.header(_CERTIFICATE)
         self._check_iso_time(delivery.header(_TIME), delivery)
         # PayPal-Auth-Algo is unsigned, so it does not get to choose a weaker hash.

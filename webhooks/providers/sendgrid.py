@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 
 from .kit.base import Composer, Defect, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.batches import batch_json, each_of
+from .kit.other_products import refuse_form_with
 from .kit.payloads import as_object, dig, moment, overlay, payload_digest, required, text_at
 from .kit.signing import decode, decoded, encode
 from .kit.vendor_signed import VendorSigned, with_private_key
@@ -26,6 +27,8 @@ class SendGrid(VendorSigned[ec.EllipticCurvePrivateKey]):
     on_conflict = "acknowledge"
 
     def verify(self, delivery: Delivery, secret: str) -> bool:
+        if _SIGNATURE not in delivery.headers:
+            refuse_form_with("envelope", delivery, "SendGrid's Inbound Parse is not supported")
         offered, stamp = decoded([delivery.header(_SIGNATURE)], "base64"), delivery.header(_TIME)
         self._check_time(stamp, delivery)
         if not offered:

@@ -1,16 +1,21 @@
 """https://shopify.dev/docs/apps/build/webhooks/verify-deliveries"""
 
+import re
 from typing import Any
 
 from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.body_hmac import BodySigned
+from .kit.corrected_types import CorrectedTypes
 from .kit.payloads import as_object, moment, required_header
 
 _ID = "X-Shopify-Webhook-Id"
 _TOPIC = "X-Shopify-Topic"
+_ACTION = "X-Shopify-Action"
+# Only the Events product's topics have a capital. Others have dots too: customer.tags_added.
+_TOPIC_AND_ACTION = re.compile(r"([A-Z]\w*)\.(\w+)")
 
 
-class Shopify(BodySigned):
+class Shopify(CorrectedTypes, BodySigned):
     """JSON deliveries. ``secret`` is the app's client secret."""
 
     referenced_id_paths = (
@@ -33,7 +38,13 @@ class Shopify(BodySigned):
         payload, delivery = as_object(delivery.json), _prefixed(delivery)
         event_id, topic = required_header(delivery, _ID), required_header(delivery, _TOPIC)
         occurred_at = moment(delivery.headers.get("X-Shopify-Triggered-At"))
-        return [ParsedEvent(event_id, topic, payload, occurred_at)]
+        with_action = f"{topic}.{delivery.headers.get(_ACTION, '')}"
+        event_type = with_action if _TOPIC_AND_ACTION.fullmatch(with_action) else topic
+        return [ParsedEvent(event_id, event_type, payload, occurred_at)]
+
+    def former_type(self, event_type: str) -> str:
+        parts = _TOPIC_AND_ACTION.fullmatch(event_type)
+        return parts[1] if parts else event_type
 
     def delivery_composer(self) -> Composer[Any]:
         return _ShopifyComposer(self)
@@ -43,7 +54,9 @@ class _ShopifyComposer(Composer[Shopify]):
     tenant_header = "X-Shopify-Shop-Domain"
 
     def compose(self, payload: Any, event_id: str | None, event_type: str | None) -> Delivery:
-        return json_delivery(payload, {_ID: event_id, _TOPIC: event_type})
+        parts = _TOPIC_AND_ACTION.fullmatch(event_type or "")
+        topic, action = parts.groups() if parts else (event_type, None)
+        return json_delivery(payload, {_ID: event_id, _TOPIC: topic, _ACTION: action})
 
 
 def _prefixed(delivery: Delivery) -> Delivery:

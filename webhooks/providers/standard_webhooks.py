@@ -3,6 +3,7 @@
 import base64
 import copy
 import hashlib
+from datetime import datetime
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -13,6 +14,7 @@ from .kit.payloads import dig, moment, overlay, required_header, resource, text_
 from .kit.signing import Timed, decode, decoded, ed25519_signed, encode, labelled, mac, matches
 
 _PUBLIC = "whpk_"
+_EARLIEST_UNIX_TIME = 10**9  # September 2001
 # Each signature costs a pass over the body, and a rotation of keys needs only two.
 _MAX_PUBLIC_KEY_SIGNATURES = 8
 
@@ -48,9 +50,10 @@ class StandardWebhooks(Timed, Provider):
         if not isinstance(payload, dict | list):
             raise NotAnEvent("the body is not a JSON object or array")
         event_type = text_at(payload, "type") or text_at(payload, "event_type")
-        stamp = dig(payload, "timestamp")
-        # The specification asks for ISO text; a number's unit would be a guess.
-        occurred_at = moment(stamp) if isinstance(stamp, str) else None
+        occurred_at = _time_at(payload, "timestamp")
+        # A body with no type or no data may be a bare resource, which is older than the event.
+        if not occurred_at and event_type and isinstance(dig(payload, "data"), dict):
+            occurred_at = _time_at(payload, "created_at")
         return [ParsedEvent(event_id, event_type, payload, occurred_at)]
 
     def data(self, payload: Any) -> Any:
@@ -108,6 +111,12 @@ class _StandardWebhooksComposer(Composer[StandardWebhooks]):
         stand_in._private_key = Ed25519PrivateKey.generate()
         public_key = stand_in._private_key.public_key().public_bytes_raw()
         return stand_in, _PUBLIC + base64.b64encode(public_key).decode()
+
+
+def _time_at(payload: Any, name: str) -> datetime | None:
+    value = dig(payload, name)
+    is_counter = isinstance(value, int | float) and value < _EARLIEST_UNIX_TIME
+    return None if is_counter else moment(value)
 
 
 def _family(delivery: Delivery) -> str:

@@ -11,6 +11,7 @@ from .kit.base import Answer, Composer, Defect, Delivery, ParsedEvent, form_deli
 from .kit.batches import batch_json, each_of
 from .kit.compound_ids import compound_id
 from .kit.corrected_ids import CorrectedIds
+from .kit.corrected_types import CorrectedTypes
 from .kit.envelope import Envelope
 from .kit.payloads import overlay, payload_digest, text_at, without
 from .kit.references import under
@@ -36,9 +37,12 @@ _KINDS = (
     ("SmsSid", "SmsStatus", ""),
     _CALL,
 )
+# The fields that name the event in a form with no status.
+_EVENT_FIELDS = ("StatusCallbackEvent", "EventType")
+_MEDIA_EVENT_FIELDS = ("StreamEvent", "SiprecEvent", "TranscriptionEvent")
 
 
-class Twilio(CorrectedIds, Envelope):
+class Twilio(CorrectedIds, CorrectedTypes, Envelope):
     """Messages, calls, status callbacks and Event Streams. ``secret`` is the auth token."""
 
     referenced_id_paths = (
@@ -112,7 +116,7 @@ class Twilio(CorrectedIds, Envelope):
                 return ParsedEvent(compound_id(*parts), prefix + status, fields)
         if not any(name.endswith("Sid") for name in fields):
             raise NotAnEvent("the form has no SID")
-        event_type = text_at(fields, "StatusCallbackEvent") or text_at(fields, "EventType")
+        event_type = _first_text(fields, *_EVENT_FIELDS, *_MEDIA_EVENT_FIELDS)
         return ParsedEvent(payload_digest(self.content(fields)), event_type, fields)
 
     def _step(self, fields: dict[str, Any], delivery: Delivery) -> str:
@@ -129,6 +133,15 @@ class Twilio(CorrectedIds, Envelope):
     def has_equivalent_content(self, first: Any, second: Any) -> bool:
         # The digest that an earlier release stored for a retry includes its RetryCount.
         return bool(text_at(first, _RETRY_COUNT) and self.content(first) == self.content(second))
+
+    def former_type(self, event_type: str) -> str:
+        return "" if event_type.startswith(("stream-", "siprec-", "transcription-")) else event_type
+
+    def type_in_digest(self, event_type: str, payload: Any) -> str:
+        if event_type != _first_text(payload, *_MEDIA_EVENT_FIELDS):
+            return event_type
+        has_status = any(text_at(payload, kind[0]) and text_at(payload, kind[1]) for kind in _KINDS)
+        return event_type if has_status or _first_text(payload, *_EVENT_FIELDS) else ""
 
     def former_event_ids(self, payload: Any) -> list[str]:
         if _shares_id_with_other_steps(payload):
@@ -170,6 +183,10 @@ class _TwilioComposer(Composer[Twilio]):
         events = payload if isinstance(payload, list) else [payload]
         first = [overlay(event, {"id": event_id, "type": event_type}) for event in events[:1]]
         return json_delivery(first + events[1:])
+
+
+def _first_text(fields: Any, *names: str) -> str:
+    return next((text for name in names if (text := text_at(fields, name))), "")
 
 
 def _is_json(delivery: Delivery) -> bool:

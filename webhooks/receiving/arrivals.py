@@ -24,7 +24,9 @@ from ..providers.kit.base import (
     Provider,
     TooManyEvents,
 )
+from ..providers.kit.corrected_types import CorrectedTypes
 from ..providers.kit.payloads import as_text, payload_digest
+from ..providers.kit.unsigned_details import UnsignedDetails
 from ..running import tracing
 from ..running.source import Source
 
@@ -99,8 +101,16 @@ class Arrival:
         self._first = record
         return record
 
-    def conflict_record(self) -> Record:
-        key = event_key(self.source.name, self.tenant, self.parsed.id, "conflict", self.digest)
+    def unsigned_details(self) -> dict[str, Any]:
+        provider = self.source.provider
+        if self.defect or not isinstance(provider, UnsignedDetails):
+            return {}
+        return provider.unsigned_details(self.parsed.payload)
+
+    def conflict_record(self, stored_digest: str) -> Record:
+        is_alike = stored_digest == self.digest
+        variant = payload_digest(self.unsigned_details()) if is_alike else self.digest
+        key = event_key(self.source.name, self.tenant, self.parsed.id, "conflict", variant)
         return replace(self.record(), key=key, state=State.CONFLICT)
 
     def portable(self) -> Self:
@@ -167,9 +177,7 @@ def arrival(
             parsed = ParsedEvent(digest, "", element.payload)
         else:
             parsed, defect = _checked(element), None
-            digest = digest or payload_digest(
-                [parsed.type, source.provider.content(parsed.payload)]
-            )
+            digest = digest or _digest_of(parsed, source.provider)
     except NotAnEvent:
         raise
     except Exception as error:
@@ -177,6 +185,13 @@ def arrival(
     _check_length("tenant", tenant or "", MAX_TYPE_OR_TENANT_LENGTH)
     key = event_key(source.name, tenant, parsed.id)
     return Arrival(source, parsed, tenant, key, digest, received_at, headers, defect)
+
+
+def _digest_of(parsed: ParsedEvent, provider: Provider) -> str:
+    event_type = parsed.type
+    if isinstance(provider, CorrectedTypes):
+        event_type = provider.type_in_digest(event_type, parsed.payload)
+    return payload_digest([event_type, provider.content(parsed.payload)])
 
 
 def without_credentials(

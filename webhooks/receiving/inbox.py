@@ -24,6 +24,7 @@ from ..model.records import (
 )
 from ..model.redaction import comparable
 from ..model.verdicts import Verdict
+from ..providers.kit.unsigned_details import UnsignedDetails
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Globals, Job
 from ..running.notify import Notifier
@@ -219,7 +220,7 @@ class Inbox:
     def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
         if not is_conflict(connection, arrival, seen):
             return False
-        record = arrival.conflict_record()
+        record = arrival.conflict_record(seen.digest)
         events.add(connection, record)
         # `erase` may have come in between, and looked for conflicts before this one was stored.
         latest = events.glances(connection, [arrival.key]).get(arrival.key)
@@ -305,9 +306,23 @@ def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Recei
 
 def is_conflict(connection: Connection, arrival: Arrival, seen: Glance | Record) -> bool:
     """Whether ``arrival`` has other content than the event that is stored under its key."""
-    if seen.digest == arrival.digest or seen.origin in UNCOMPARED or arrival.origin in UNCOMPARED:
+    if seen.erased or seen.origin in UNCOMPARED or arrival.origin in UNCOMPARED:
         return False
-    return not (seen.erased or _provider_sees_no_difference(connection, arrival))
+    if seen.digest == arrival.digest:
+        return bool(arrival.unsigned_details()) and _has_new_details(connection, arrival)
+    return not _provider_sees_no_difference(connection, arrival)
+
+
+def _has_new_details(connection: Connection, arrival: Arrival) -> bool:
+    provider, first = arrival.source.provider, events.load(connection, arrival.key)
+    assert isinstance(provider, UnsignedDetails)
+    if first is None:
+        return False
+    if first.content is None:  # pruned, so only the time is left to compare
+        return first.occurred_at != arrival.parsed.occurred_at
+    payloads = comparable(json.loads(first.content.payload), arrival.parsed.payload)
+    stored, arrived = map(provider.unsigned_details, payloads)
+    return any(stored.get(name) != value for name, value in arrived.items())
 
 
 def _provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:

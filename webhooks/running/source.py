@@ -17,6 +17,7 @@ from ..model.replies import Replies, Reply
 from ..model.settings import seconds_above_zero
 from ..model.typed import Model
 from ..providers.kit.base import Provider
+from ..providers.kit.corrected_types import CorrectedTypes
 from .around import Arounds
 
 Secrets = str | Sequence[str]
@@ -149,6 +150,8 @@ class Source:
 
     def matching(self, event_type: str) -> list[str]:
         broader = [event_type.partition(".")[0]] if self.provider.event_types_have_actions else []
+        if isinstance(self.provider, CorrectedTypes):
+            broader.append(self.provider.former_type(event_type))
         return self.handlers.matching([event_type, *broader])
 
     def event(self, record: Record) -> Event:

@@ -49,8 +49,8 @@ class HMAC(BodySigned):
     :param data: What ``event.data`` is: a dotted path or a function, likewise. The function is
         also called for stored events, so its delivery has only the body. Without one, or where it
         finds nothing, ``event.data`` is the payload.
-    :param occurred_at: A dotted path or a function, likewise, that gives Unix seconds, ISO 8601
-        text or a ``datetime``. With any other value, the event has no time.
+    :param occurred_at: A dotted path or a function, likewise, that gives Unix seconds or
+        milliseconds, ISO 8601 text or a ``datetime``. Otherwise the event has no time.
     :param digest: A name that :mod:`hashlib` knows.
     :param encoding: ``"hex"`` or ``"base64"``.
     :param prefix: What precedes the signature in the header, such as ``"sha256="``.

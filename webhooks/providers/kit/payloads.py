@@ -11,6 +11,8 @@ from ...model.exact_json import plain
 from .base import Delivery, MissingEventHeader
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+# The years 2001 to 5138 in milliseconds. As seconds, these are beyond any date.
+_MILLISECONDS = (10**12, 10**14)
 
 
 def dig(payload: Any, path: str) -> Any:
@@ -78,6 +80,8 @@ def moment(value: Any, *, per_second: int = 1) -> datetime | None:
     """A Unix time or an ISO 8601 text (UTC unless it says otherwise). Nonsense gives ``None``."""
     try:
         if type(plain(value)) in (int, float):
+            if _MILLISECONDS[0] <= value < _MILLISECONDS[1]:
+                per_second = 1000
             return datetime.fromtimestamp(value / per_second, UTC)
         parsed = datetime.fromisoformat(value)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
