@@ -1,5 +1,6 @@
 """Clients for the providers' lists of past events, to pass as a source's ``backfill=``."""
 
+from .app_store import AppStoreNotifications
 from .chargebee import ChargebeeEvents
 from .github import GitHubDeliveries
 from .gocardless import GoCardlessEvents
@@ -9,6 +10,7 @@ from .square import SquareEvents
 from .stripe import StripeEvents
 
 __all__ = [
+    "AppStoreNotifications",
     "ChargebeeEvents",
     "GitHubDeliveries",
     "GoCardlessEvents",

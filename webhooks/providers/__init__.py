@@ -4,6 +4,7 @@ from ..errors import CannotSign, InvalidSignature, NotAnEvent, Unavailable
 from .adyen import Adyen
 from .adyen_platform import AdyenPlatform
 from .airwallex import Airwallex
+from .app_store import AppStore
 from .braintree import Braintree
 from .chargebee import Chargebee
 from .checkout_com import CheckoutCom
@@ -50,6 +51,7 @@ __all__ = [
     "AdyenPlatform",
     "Airwallex",
     "Answer",
+    "AppStore",
     "Braintree",
     "CannotSign",
     "Chargebee",
