@@ -11,6 +11,13 @@ class ConfigurationError(WebhooksError):
     """The set-up is wrong. The message says what to change."""
 
 
+def missing_extra(feature: str, extra: str) -> ConfigurationError:
+    """The error to raise when a feature's optional library is absent or too old."""
+    return ConfigurationError(
+        f'{feature} needs the {extra} extra. Run: pip install "flask-webhook-inbox[{extra}]"'
+    )
+
+
 class Retry(WebhooksError):
     """Raise in a handler to say "not yet".
 

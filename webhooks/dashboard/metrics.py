@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from flask import Blueprint, Response, request
 
 from ..blueprint import Webhooks
-from ..errors import ConfigurationError
+from ..errors import missing_extra
 from ..model.logs import log
 from ..store.patience import Patience
 from . import access
@@ -23,7 +23,7 @@ class Metrics(Blueprint):
 
     def __init__(self, hooks: Webhooks, *, authorize: Callable[[], object]) -> None:
         if find_spec("prometheus_client") is None:
-            raise ConfigurationError("Metrics needs prometheus-client: install the metrics extra.")
+            raise missing_extra("Metrics", "metrics")
         from . import collectors  # only now, since the library is optional
 
         super().__init__(f"{hooks.name}_metrics", __name__)

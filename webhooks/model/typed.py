@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigurationError, GiveUp
+from ..errors import ConfigurationError, GiveUp, missing_extra
 from .text import shorten
 
 if TYPE_CHECKING:
@@ -32,9 +32,7 @@ class Model:
         except ImportError:
             pydantic = None  # type: ignore[assignment]
         if pydantic is None or not hasattr(pydantic, "TypeAdapter"):
-            raise ConfigurationError(
-                'model= needs pydantic 2. Run: pip install "flask-webhook-inbox[pydantic]"'
-            )
+            raise missing_extra("model=", "pydantic")
         try:
             if isinstance(kind, str | dict | list | tuple | pydantic.BaseModel):
                 raise TypeError("It is a value, not a type.")

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from ...errors import ConfigurationError
+from ...errors import missing_extra
 
 
 def load_pyjwt(provider_name: str) -> ModuleType:
@@ -13,7 +13,5 @@ def load_pyjwt(provider_name: str) -> ModuleType:
         jwt = None  # type: ignore[assignment]
     # Another package on PyPI is also imported as `jwt`.
     if jwt is None or not hasattr(jwt, "PyJWS"):
-        raise ConfigurationError(
-            f'{provider_name} needs PyJWT. Run: pip install "flask-webhook-inbox[jwt]"'
-        )
+        raise missing_extra(provider_name, "jwt")
     return jwt
