@@ -26,6 +26,13 @@ def released(release):
         yield host
 
 
+@pytest.fixture(autouse=True)
+def real_clocks(request):
+    """The processes outlive a test. One whose clock was left in the past would find nothing due."""
+    for name in {"today", "released"}.intersection(request.fixturenames):
+        request.getfixturevalue(name).use_real_clock()
+
+
 @pytest.fixture
 def blank_url(kind, tmp_path):
     """A database with no tables at all."""

@@ -144,9 +144,13 @@ class Host:
         """What befalls work after its write. Given a path, it makes the file and waits it out."""
         self._trouble = trouble
 
-    def set_clock(self, moment):
+    def use_real_clock(self):
         if self._travel:
             self._travel.stop()
+        self._travel = None
+
+    def set_clock(self, moment):
+        self.use_real_clock()
         self._travel = time_machine.travel(datetime.fromisoformat(moment))
         self._travel.start()
 
