@@ -4,7 +4,7 @@ from datetime import datetime
 
 from flask import current_app
 
-from webhooks import Event, Webhooks
+from webhooks import ConfigurationError, Event, Webhooks
 from webhooks.backfill import StripeEvents
 from webhooks.providers import Stripe
 
@@ -12,13 +12,16 @@ from . import payloads
 from .mail import send_mail
 from .models import Account, Payment, Subscription, db
 
+
+def stripe_api_key() -> str:
+    """A function, because there is no app yet when this module is imported."""
+    if not (key := current_app.config.get("STRIPE_API_KEY")):
+        raise ConfigurationError("Set FLASK_STRIPE_API_KEY to a Stripe key that may read events.")
+    return str(key)
+
+
 hooks = Webhooks(db)
-stripe = hooks.source(
-    "stripe",
-    Stripe(),
-    # A function, because there is no app yet when this module is imported.
-    backfill=StripeEvents(lambda: current_app.config["STRIPE_API_KEY"]),
-)
+stripe = hooks.source("stripe", Stripe(), backfill=StripeEvents(stripe_api_key))
 
 
 @stripe.on("checkout.session.completed", model=payloads.CheckoutSession)

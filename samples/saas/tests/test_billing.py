@@ -90,6 +90,17 @@ def test_backfill_recovers_a_payment_that_never_arrived(app, client, events, out
     assert (len(rows(Payment)), len(outbox)) == (1, 1)
 
 
+@responses.activate
+def test_backfill_without_an_api_key_names_the_setting(app, client, events, monkeypatch):
+    accept(client, events["evt_checkout"])
+    monkeypatch.delitem(app.config, "STRIPE_API_KEY")
+    command = "webhooks backfill --since 1h --force --yes"
+    result = app.test_cli_runner().invoke(args=command, catch_exceptions=False)
+    assert result.exit_code != 0
+    assert "Set FLASK_STRIPE_API_KEY" in result.stderr
+    assert "Traceback" not in result.output
+
+
 def test_the_accounts_command(app, client, events):
     accept(client, *events.values())
     assert app.test_cli_runner().invoke(args="accounts").output.splitlines() == [
