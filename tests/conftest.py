@@ -6,6 +6,8 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 from werkzeug.serving import make_server
 
+from webhooks.receiving import tally
+
 from .support import mysql
 from .support.servers import gunicorn
 from .support.services import KINDS, new_database
@@ -28,6 +30,14 @@ def pytest_configure(config):
     stack = ExitStack()
     stack.enter_context(mysql.shared_by_this_run())
     config.add_cleanup(stack.close)
+
+
+@pytest.fixture(autouse=True)
+def no_late_counts():
+    """An app without TESTING counts from a thread, which would outlive the test's database."""
+    yield
+    for each in list(tally._tallies):
+        each.forget()
 
 
 @pytest.fixture(params=KINDS)

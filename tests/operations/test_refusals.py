@@ -222,6 +222,16 @@ def test_counts_outlast_an_outage_and_need_no_reader(tmp_path, make_shop, caplog
     eventually(lambda: stored(shop.outside, total) == [(4,)])
 
 
+def test_a_process_that_ends_during_an_outage_says_what_is_lost(make_shop, tmp_path, caplog):
+    shop = make_shop(f"sqlite:///{tmp_path}/missing/shop.db")
+    shop.ledger(keep_refused=5)
+    assert post(shop, secret=WRONG) == 401
+    eventually(lambda: "cannot be counted yet" in caplog.text)
+    with shop.app.app_context():
+        shop.hooks._runtime().tally.finish()
+    assert "kept refusals are lost" in caplog.text
+
+
 def test_requests_leave_the_writing_to_one_later_transaction(lite, monkeypatch):
     monkeypatch.setattr(tally, "_SECONDS_BETWEEN_WRITES", 3600)
     lite.ledger(keep_refused=5)

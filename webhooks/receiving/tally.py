@@ -129,7 +129,12 @@ class Tally:
                     self._write(self.database.connect_beside_session)
                 pause = _SECONDS_BETWEEN_WRITES
             except Exception as error:
-                if pause == _SECONDS_BETWEEN_WRITES:
+                if is_last:
+                    log.warning(
+                        "The process is ending, so its last counts and kept refusals are lost: %s",
+                        describe(error),
+                    )
+                elif pause == _SECONDS_BETWEEN_WRITES:
                     log.warning(
                         "Refusals and deliveries cannot be counted yet: %s", describe(error)
                     )
