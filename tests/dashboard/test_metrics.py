@@ -70,3 +70,13 @@ def test_the_shops_counters_add_up_across_gunicorn_workers(tmp_path):
     assert outcomes == {"accepted": 24, "duplicate": 24, "unauthorized": 1}
     assert found["webhooks_duplicates_total", "stripe"] == 24
     assert found["webhooks_handler_seconds_count", "credit", "stripe"] == 24
+
+
+def test_a_reply_that_is_not_final_is_counted_whatever_its_status(lite, caplog):
+    lite.source("asking").reply("*")(lambda event: ("no", int(event.id)))
+    lite.app.register_blueprint(Metrics(lite.hooks, authorize=lambda: True))
+    for status in (403, 429, 502):
+        assert lite.deliver(source="asking", id=str(status)).status_code == status
+    found = samples(lite.client.get("/metrics").text)
+    assert found["webhooks_deliveries_total", "error", "asking"] == 3
+    assert "KeyError" not in caplog.text

@@ -45,7 +45,8 @@ def _answered(app: object, source: str, outcome: str) -> None:
 
 
 def _refused(app: object, source: str, status: int, **extra: Any) -> None:
-    DELIVERIES.labels(source, _REFUSALS[status]).inc()
+    # A reply that is rolled back can have any status that invites a retry, such as 429.
+    DELIVERIES.labels(source, _REFUSALS.get(status, "error")).inc()
 
 
 def _duplicate(app: object, event: Event, **extra: Any) -> None:
