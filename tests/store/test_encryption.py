@@ -349,3 +349,12 @@ def test_the_file_in_which_events_are_sorted_is_encrypted():
     assert NAME.encode() not in timeline._file.serialize()
     assert list(timeline.oldest_first()) == [NAME]
     timeline.close()
+
+
+def test_a_replay_from_code_raises_if_the_key_is_missing(keyed):
+    writer, reader = keyed(OLD), keyed(NEW)
+    writer.deliver(stripe_event("failed", name=NAME, fails=True))
+    with writer.app.app_context():
+        (event,) = writer.hooks.events()
+    with reader.app.app_context(), pytest.raises(WebhooksError, match=MISSING):
+        reader.hooks.replay(event.key)

@@ -5,7 +5,7 @@ from dataclasses import fields
 from datetime import date, datetime, timedelta
 from itertools import islice
 
-from ..errors import InProgress
+from ..errors import InProgress, Unreadable
 from ..model.events import StoredEvent, is_key
 from ..model.records import Record, Selection, State, now
 from ..model.text import parse_moment
@@ -69,6 +69,8 @@ def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> s
     (report,) = replay_each(dispatcher, sources, [record], replay_plan("app"))
     if report.verdict is Verdict.BUSY:
         raise InProgress("Someone else is running this event right now.")
+    if report.verdict is Verdict.UNREADABLE:
+        raise Unreadable(report.detail, f"{record.source} event {record.id!r}")
     if report.verdict is Verdict.PRUNED:
         raise LookupError(f"The payload of event {record.id!r} has been pruned or erased.")
     return report.record.state.value
