@@ -201,3 +201,12 @@ def test_keys_that_live_too_briefly_are_a_warning_and_fail_check(lite, caplog, c
     assert (check.exit_code, len(caplog.records)) == ((1, 1) if effect else (0, 0))
     assert (effect or "All is well") in check.stdout
     assert (effect or "") in caplog.text
+
+
+def test_a_database_url_without_its_host_is_refused_and_its_password_not_quoted():
+    app = Flask("host")
+    app.config["WEBHOOKS_DATABASE_URL"] = "postgresql://shop:hunter2/shop"
+    app.register_blueprint(Webhooks())
+    result = app.test_cli_runner().invoke(args=["webhooks", "list"])
+    assert "WEBHOOKS_DATABASE_URL is unusable" in result.output
+    assert "hunter2" not in result.output

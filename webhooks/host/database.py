@@ -52,7 +52,7 @@ def borrow_database(
     if sessions is None:
         return None
     given = app.config.get("WEBHOOKS_DATABASE_URL") if db is None else None
-    if given and not _is_same_database(sa.make_url(given), sessions.engine.url, app.instance_path):
+    if given and not _is_same_database(_parsed(given), sessions.engine.url, app.instance_path):
         return None
     if isinstance(last, BorrowedDatabase) and last.serves(sessions):
         return last
@@ -87,10 +87,10 @@ def listen_early(app: Flask, db: object) -> None:
 def _default(app: Flask, apps_own: Sessions | None) -> Any:
     extension = app.extensions.get("sqlalchemy")
     if given := app.config.get("WEBHOOKS_DATABASE_URL"):
+        url = _parsed(given)
+        if apps_own and _is_same_database(url, apps_own.engine.url, app.instance_path):
+            return extension
         try:
-            url = sa.make_url(given)
-            if apps_own and _is_same_database(url, apps_own.engine.url, app.instance_path):
-                return extension
             return own_engine(url)
         except (sa.exc.ArgumentError, ImportError) as error:
             raise ConfigurationError(f"WEBHOOKS_DATABASE_URL is unusable: {error}") from None
@@ -102,6 +102,16 @@ def _default(app: Flask, apps_own: Sessions | None) -> Any:
         raise ConfigurationError(f"The instance folder cannot hold a database: {error}") from None
     path = os.path.join(app.instance_path, "webhooks.db")
     return own_engine(sa.URL.create("sqlite", database=path))
+
+
+def _parsed(given: str | sa.URL) -> sa.URL:
+    # The error is not quoted. If the host is missing, the password is taken for the port.
+    with suppress(sa.exc.ArgumentError, ValueError):
+        return sa.make_url(given)
+    raise ConfigurationError(
+        "WEBHOOKS_DATABASE_URL is unusable: it is not of the form "
+        "dialect+driver://user:password@host:port/database, or sqlite:///path."
+    )
 
 
 def _is_same_database(ours: sa.URL, apps: sa.URL, instance_folder: str) -> bool:
