@@ -26,10 +26,13 @@ def burst(shop, minutes_later=0):
         return shop.cli("work", "--burst")
 
 
-def catch_up(shop, **options):
+def catch_up(shop, in_worker=False):
     with shop.app.app_context():
         runtime = runtimes(shop.app)[shop.hooks]
-        return catching_up.catch_up(runtime.inbox, runtime.sources["stripe"], **options)
+        made = catching_up.try_pass(
+            runtime.inbox, runtime.sources["stripe"], in_worker=in_worker, is_stopping=lambda: False
+        )
+        return made and catching_up.status(runtime.database, "stripe")
 
 
 def test_work_goes_on_from_its_mark_with_an_overlap_and_never_takes_history(shop):

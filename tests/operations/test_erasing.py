@@ -40,7 +40,7 @@ def refuse(shop, event):
 
 
 def erase(shop, *options, status=0):
-    result = shop.cli("erase", "--yes", *options)
+    result = shop.cli("erase", "-y", *options)
     assert result.exit_code == status, result.output
     return result.output
 

@@ -18,7 +18,7 @@ def at(second):
 def test_ties_follow_the_direction_of_the_list(listed, newest_first):
     with closing(Timeline()) as timeline:
         for name in listed.split():
-            timeline.add(at(int(name[0])), name)
+            timeline.add_batch([(at(int(name[0])), name)])
         found = list(timeline.oldest_first(listed_newest_first=newest_first))
     assert found == sorted(listed.split())
 
@@ -27,7 +27,7 @@ def test_items_are_not_held_in_memory():
     tracemalloc.start()
     with closing(Timeline()) as timeline:
         for number in range(2000):
-            timeline.add(at(2000 - number), str(number) * 1000)
+            timeline.add_batch([(at(2000 - number), str(number) * 1000)])
         count = sum(1 for _ in timeline.oldest_first())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

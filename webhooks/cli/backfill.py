@@ -14,7 +14,7 @@ from ..operations.backfill import Backfill, Unusable
 from ..running.source import Source
 from ..runtime import Runtime
 from . import terminal
-from .command import examples, json_option
+from .command import confirm, examples, json_option
 from .filters import moment, source_option, sources_named
 from .reports import print_reports
 
@@ -59,8 +59,7 @@ def backfill(
     if since > end:
         raise click.UsageError(f"--since must be before {'--until' if until else 'now'}.")
     if force and not (yes or dry_run):
-        warning = "Events that were handled before, here or elsewhere, may take effect again."
-        click.confirm(f"{warning} Go on?", abort=True, err=True)
+        confirm("Events that were handled before, here or elsewhere, may take effect again.")
     troubles = 0
 
     def reports() -> Iterator[Report]:

@@ -54,4 +54,9 @@ def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  flask webhooks {line}" for line in lines)
 
 
+def confirm(warning: str) -> None:
+    """Ask on standard error, and end the command unless the answer is yes."""
+    click.confirm(f"{warning} Go on?", abort=True, err=True)
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")

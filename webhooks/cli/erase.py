@@ -11,7 +11,7 @@ from ..operations import indexing
 from ..operations.erasing import Eraser, Fate, Finding, check_texts
 from ..runtime import Runtime
 from . import terminal
-from .command import examples
+from .command import confirm, examples
 from .filters import Filters, resolve, with_filters
 
 _REMOVED = (Fate.EVENT, Fate.CONFLICT, Fate.REFUSAL)
@@ -23,7 +23,7 @@ _REMOVED = (Fate.EVENT, Fate.CONFLICT, Fate.REFUSAL)
 @with_filters
 @click.option("--contains", metavar="TEXT", help="Holding this text, in any case or escaping.")
 @click.option("--dry-run", is_flag=True, help="List what would be erased, and change nothing.")
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def erase(
     runtime: Runtime, filters: Filters, contains: str | None, dry_run: bool, yes: bool
 ) -> None:
@@ -43,7 +43,7 @@ def erase(
         raise click.UsageError(str(error)) from None
     eraser = Eraser(runtime.database, _pinned(runtime, selection), contains, dry_run)
     if not (yes or dry_run):
-        _confirm(eraser)
+        _count_and_ask(eraser)
     counts = Counter[Fate]()
     for finding in terminal.tracked(eraser.run(), "Searching" if dry_run else "Erasing"):
         counts[finding.fate] += 1
@@ -69,7 +69,7 @@ def _pinned(runtime: Runtime, selection: Selection) -> Selection:
     return replace(selection, ids=ids, keys=tuple(each.key for each in found))
 
 
-def _confirm(eraser: Eraser) -> None:
+def _count_and_ask(eraser: Eraser) -> None:
     counts, unfinished = Counter[Fate](), 0
     for finding in terminal.tracked(replace(eraser, dry_run=True).run(), "Searching"):
         counts[finding.fate] += 1
@@ -77,8 +77,7 @@ def _confirm(eraser: Eraser) -> None:
             unfinished += finding.record.state in UNFINISHED
     if what := _totals(counts):
         warning = f" {counted(unfinished, 'unfinished event')} will never run."
-        question = f"This erases {what}, for good.{warning if unfinished else ''} Go on?"
-        click.confirm(question, abort=True, err=True)
+        confirm(f"This erases {what}, for good.{warning if unfinished else ''}")
 
 
 def _totals(counts: Counter[Fate]) -> str:

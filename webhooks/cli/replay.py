@@ -5,7 +5,7 @@ from dataclasses import replace
 import click
 
 from ..errors import Unreadable
-from ..model.records import Selection, State
+from ..model.records import BROKEN, Selection, State
 from ..model.redaction import is_field_name
 from ..model.text import counted
 from ..operations.export_format import export_line
@@ -16,7 +16,7 @@ from ..running.plans import Plan, replay_plan
 from ..runtime import Runtime
 from ..store import events
 from . import terminal
-from .command import examples, json_option
+from .command import confirm, examples, json_option
 from .files import STDIN, USERS_FILE, encoding_option, lines_of
 from .filters import Filters, chosen, count, with_filters
 from .refused import replay_refused
@@ -73,14 +73,14 @@ def replay(
         if file or handler:
             raise click.UsageError("--refused cannot go with --file or --handler.")
         if ask:
-            _confirm("Events whose IDs were pruned may take effect a second time.")
+            confirm("Events whose IDs were pruned may take effect a second time.")
         replay_refused(runtime, selection, force=force, dry_run=dry_run, as_json=as_json)
         return
     if file:
         if ask:
             if file == STDIN:
                 raise click.UsageError("With --file -, --force needs --yes: it cannot ask.")
-            _confirm("Events whose IDs were pruned may take effect a second time.")
+            confirm("Events whose IDs were pruned may take effect a second time.")
         only_source = runtime.sources[filters.sources[0]] if len(filters.sources) == 1 else None
         importer = Importer(
             runtime.inbox,
@@ -95,12 +95,10 @@ def replay(
         print_reports(imported, as_json=as_json, name_skipped=False, nothing="No events found.")
         return
     if not filters.given and not handler:
-        selection = replace(selection, states=(State.FAILED, State.DEAD))
+        selection = replace(selection, states=BROKEN)
     plan = replay_plan("command line", handler=handler, force=force, by_id=bool(selection.ids))
     if ask and (number := _runnable(runtime, selection, plan)):
-        _confirm(
-            f"Handlers will run again for {counted(number, 'event')}, repeating their effects."
-        )
+        confirm(f"Handlers will run again for {counted(number, 'event')}, repeating their effects.")
     records = terminal.tracked(
         chosen(runtime, selection), "Replaying", lambda: count(runtime, selection)
     )
@@ -120,10 +118,6 @@ def _check_handler(runtime: Runtime, sources: tuple[str, ...], handler: str) -> 
 def _runnable(runtime: Runtime, selection: Selection, plan: Plan) -> int:
     records = chosen(runtime, selection)
     return sum(1 for each in records if plan.handlers(runtime.sources[each.source], each))
-
-
-def _confirm(warning: str) -> None:
-    click.confirm(f"{warning} Go on?", abort=True, err=True)
 
 
 @click.command(

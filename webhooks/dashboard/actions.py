@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from flask import Blueprint, abort, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
-from ..model.events import event_key, is_key
-from ..model.records import UNFINISHED, Outcome, Record, Selection, State
+from ..model.events import event_key
+from ..model.records import UNFINISHED, Outcome, Record, State
 from ..model.verdicts import Verdict
 from ..operations import restoring, retention
 from ..operations.failure_groups import Cause, cause_of
@@ -126,8 +126,7 @@ class Buttons:
 
     def _find(self, key: str) -> Record | None:
         runtime = self._runtime()
-        selection = Selection(sources=tuple(runtime.sources), keys=(key,), states=tuple(State))
-        return search.oldest(runtime.database, selection) if is_key(key) else None
+        return search.by_key(runtime.database, runtime.sources, key)
 
 
 def _on_event(key: str, results: Mapping[str, int]) -> ResponseReturnValue:

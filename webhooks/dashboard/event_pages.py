@@ -6,8 +6,8 @@ from typing import Any
 from flask import Blueprint, Response, abort, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
-from ..model.events import event_key, is_key
-from ..model.records import Record, Selection, State
+from ..model.events import event_key
+from ..model.records import Record, State
 from ..operations.export_format import export_line
 from ..operations.history import history_of
 from ..runtime import Runtime
@@ -71,5 +71,4 @@ class EventPages:
 
     def _find(self, key: str) -> Record | None:
         runtime = self._runtime()
-        selection = Selection(sources=listing.sources(runtime), keys=(key,), states=tuple(State))
-        return search.oldest(runtime.database, selection) if is_key(key) else None
+        return search.by_key(runtime.database, listing.sources(runtime), key)

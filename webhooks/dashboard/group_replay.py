@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from ..model.logs import log
-from ..model.records import Selection, State
+from ..model.records import BROKEN, Selection, State
 from ..model.verdicts import Report, Verdict
 from ..operations.failure_groups import Cause, keys_failing_with
 from ..operations.replay import replay_each
@@ -18,7 +18,6 @@ from ..store.dialects import describe
 _SECONDS_A_PRESS = 10
 _EVENTS_A_PRESS = 500
 _EVENTS_SEARCHED = 10_000
-_BROKEN = (State.FAILED, State.DEAD)
 
 
 def replay_group(runtime: Runtime, cause: Cause, shown: int) -> Counter[str]:
@@ -26,7 +25,7 @@ def replay_group(runtime: Runtime, cause: Cause, shown: int) -> Counter[str]:
     deadline = time.monotonic() + _SECONDS_A_PRESS
     with runtime.database.connect() as connection:
         keys = keys_failing_with(connection, cause, _EVENTS_SEARCHED)
-        broken = counts.by_state(connection, [cause.source], _BROKEN, _EVENTS_SEARCHED + 1)
+        broken = counts.by_state(connection, [cause.source], BROKEN, _EVENTS_SEARCHED + 1)
     results = Counter(moved_on=max(shown - len(keys), 0), left=len(keys))
     if max(broken.values()) > _EVENTS_SEARCHED:
         results["searched"] = _EVENTS_SEARCHED

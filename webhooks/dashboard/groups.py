@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..model.records import State
+from ..model.records import BROKEN, State
 from ..operations import failure_groups
 from ..operations.failure_groups import Group
 from ..store.connection import Connection
@@ -22,7 +22,7 @@ class Groups(NamedTuple):
 
 def of(connection: Connection, numbers: Counter[tuple[str, State]]) -> Groups:
     """``numbers`` are the counts by source and state."""
-    broken = {at: n for at, n in numbers.items() if n and at[1] in (State.FAILED, State.DEAD)}
+    broken = {at: n for at, n in numbers.items() if n and at[1] in BROKEN}
     found = [
         group
         for source in {source for source, _ in broken}

@@ -3,11 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
 from flask import Blueprint, abort, request, url_for
 from flask.typing import ResponseReturnValue
 
+from ..model.credentials import bare_url
 from ..model.logs import log
 from ..model.records import Selection
 from ..model.refusals import Cause
@@ -89,10 +89,8 @@ class SourcePages:
         runtime, results = self._runtime(), Counter[str]()
         if name not in runtime.sources:
             abort(404)
-        recovery, clock = (
-            Recovery(runtime.inbox, runtime.sources, Selection(sources=(name,))),
-            _Clock(),
-        )
+        recovery = Recovery(runtime.inbox, runtime.sources, Selection(sources=(name,)))
+        clock = _Clock()
         try:
             runtime.tally.flush()
             for each in recovery.run(clock.is_up):
@@ -150,6 +148,5 @@ def _backfill(runtime: Runtime, source: Source) -> Counter[str]:
 def _public_url(runtime: Runtime, source: Source) -> str:
     tenant = "TENANT" if callable(source.secret) else None
     if source.url:
-        parts = urlsplit(tenant_url(source.url, tenant))  # it may hold a password
-        return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        return bare_url(tenant_url(source.url, tenant))
     return request.root_url.rstrip("/") + runtime.path(source.name, tenant)

@@ -24,6 +24,7 @@ class State(StrEnum):
 
 WAITING = (State.PENDING, State.FAILED)
 UNFINISHED = (*WAITING, State.DEAD)
+BROKEN = (State.FAILED, State.DEAD)
 FINISHED = (State.DONE, State.IGNORED, State.DISCARDED)
 
 
@@ -158,6 +159,8 @@ class Selection:
             and (not self.ids or record.id in self.ids)
             and self.tenant in (None, record.tenant)
             and (not self.types or any(wildcard(it).match(record.type) for it in self.types))
-            and not (self.since and record.received_at < self.since)
-            and not (self.until and record.received_at > self.until)
+            and self.spans(record.received_at)
         )
+
+    def spans(self, moment: datetime) -> bool:
+        return (self.since or moment) <= moment <= (self.until or moment)

@@ -43,26 +43,14 @@ def status(database: Database, source: str) -> Progress | None:
         return backfills.progress_of(connection, source)
 
 
-def catch_up(
-    inbox: Inbox,
-    source: Source,
-    *,
-    in_worker: bool = False,
-    is_stopping: Callable[[], bool] = lambda: False,
-) -> Progress | None:
-    """Backfill from the mark to now, and return the new status. It never takes history.
-
-    It returns ``None`` if it made no pass: the source has had no delivery, or someone else is at
-    it. ``in_worker``, it also makes none unless one is due, and leaves the events it stores due.
-    """
-    made = try_pass(inbox, source, in_worker=in_worker, is_stopping=is_stopping)
-    return status(inbox.database, source.name) if made else None
-
-
 def try_pass(
     inbox: Inbox, source: Source, *, in_worker: bool, is_stopping: Callable[[], bool]
 ) -> Pass | None:
-    """As :func:`catch_up`, but it returns what this pass did."""
+    """Backfill from the mark to now. Events that may have been handled already are never taken.
+
+    It returns ``None`` if it made no pass: the source has had no delivery, or another process is
+    making one. With ``in_worker``, it makes a pass only if one is due, and runs none of the events.
+    """
     database, every = inbox.database, inbox.dispatcher.settings.backfill_every
     seen = backfills.begin(database, source.name)
     # A time too far in the future was written by a wrong clock, and must not stop backfill.

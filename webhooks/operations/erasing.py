@@ -14,7 +14,7 @@ from ..model.refusals import KeptRequest
 from ..model.text import counted
 from ..running import transitions
 from ..running.source import Source
-from ..store import erasure, events, kept_refusals, replies, search
+from ..store import erasure, events, kept_refusals, removal, replies, search
 from ..store.database import Database
 from . import indexing
 from .lookups import leave_session
@@ -118,8 +118,7 @@ class Eraser:
             if record is None or record.erased:
                 return False
             if record.state is State.CONFLICT:
-                with connection.transaction():
-                    erasure.drop_conflicts(connection, [key])
+                removal.drop_conflict(connection, key)
                 return True
             transitions.end(record, State.DISCARDED if record.state in UNFINISHED else record.state)
             with events.changing(connection, record):
@@ -154,8 +153,7 @@ class Eraser:
         chosen, body = self.selection, request.body.decode(errors="replace")
         text = "\n".join([request.tenant or "", request.url, _as_lines(request.headers), body])
         return (
-            (chosen.since or request.received_at) <= request.received_at
-            and (chosen.until or request.received_at) >= request.received_at
+            chosen.spans(request.received_at)
             and (
                 chosen.tenant in (None, request.tenant)
                 or (request.tenant is None and names(text, str(chosen.tenant)))

@@ -6,7 +6,7 @@ from datetime import date, datetime, timedelta
 from itertools import islice
 
 from ..errors import InProgress, Unreadable
-from ..model.events import StoredEvent, is_key
+from ..model.events import StoredEvent
 from ..model.records import Record, Selection, State, now
 from ..model.text import parse_moment
 from ..model.verdicts import Verdict
@@ -62,8 +62,7 @@ def stored_events(
 def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
     database = dispatcher.database
     leave_session(database, "hooks.replay()")
-    selection = Selection(sources=tuple(sources), keys=(key,), states=tuple(State))
-    record = search.oldest(database, selection) if is_key(key) else None
+    record = search.by_key(database, sources, key)
     if record is None:
         raise LookupError(f"No event of this blueprint has the key {key!r}. Pass event.key.")
     (report,) = replay_each(dispatcher, sources, [record], replay_plan("app"))

@@ -58,7 +58,7 @@ class Recovery:
                 reason = str(error)
                 if isinstance(error, CallbackFailed):
                     reason += f" {type(error.__cause__).__name__}"
-                if self._may_be_wanted(request):
+                if self.selection.spans(request.received_at):
                     yield StillRefused(request.source, request.received_at, reason)
                 continue
             reports = [self._take(arrival) for arrival in arrivals]
@@ -67,10 +67,6 @@ class Recovery:
                 with database.connect() as connection, connection.transaction():
                     kept_refusals.drop(connection, [key])
             yield from reports
-
-    def _may_be_wanted(self, request: KeptRequest) -> bool:
-        since, until, moment = self.selection.since, self.selection.until, request.received_at
-        return (since or moment) <= moment <= (until or moment)
 
     def _verified(self, request: KeptRequest) -> list[Arrival]:
         source, tenant = self.sources[request.source], request.tenant

@@ -242,10 +242,10 @@ class Worker:
         while not self.stopping.is_set():
             try:
                 with dispatcher.contexts.for_thread():
-                    ended = catching_up.catch_up(
+                    made = catching_up.try_pass(
                         inbox, source, in_worker=True, is_stopping=self.stopping.is_set
                     )
-                has_failed = bool(ended and ended.problem)
+                has_failed = bool(made and made.problem)
             except DATABASE_ERRORS as error:
                 log.warning("Backfill failed, and will be tried again: %s", describe(error))
                 has_failed = True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..model.records import Failure, KeyKind, State, now
+from ..model.records import BROKEN, Failure, KeyKind, State, now
 from . import rows
 from .columns import to_microseconds
 from .connection import Connection
@@ -22,7 +22,6 @@ _NEXT_SOURCE = (
     .order_by(events.c.source)
     .limit(1)
 )
-_BROKEN = (State.FAILED, State.DEAD)
 
 
 class TypeCount(NamedTuple):
@@ -124,7 +123,7 @@ def newest_failures(
     connection: Connection, source: str, cap: int, handler: str | None = None
 ) -> Iterator[tuple[str, Failure]]:
     """Those of the newest ``cap`` failed and newest ``cap`` dead events, with the event's key."""
-    for state in _BROKEN:
+    for state in BROKEN:
         query = _failures_query(cap, one_handler=handler is not None)
         for row in connection.read(
             query, {"source": source, "state": state.value, "handler": handler}

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..model.records import FINISHED, State, now
-from . import references, replies, tables
+from . import erasure, references, replies, tables
 from .connection import Connection
 from .database import Database
 from .keys import IS_A_KEY
@@ -74,9 +74,7 @@ def drop_expired_keys(database: Database) -> Iterator[int]:
 
 def drop_conflict(connection: Connection, key: str) -> None:
     with connection.transaction():
-        connection.write(sa.delete(events).where(_still(State.CONFLICT, [key])))
-        _drop_what_lost_its_payload(connection, [key])
-        _drop_references_of_deleted(connection, [key])
+        erasure.drop_conflicts(connection, [key])
 
 
 def horizons_of(connection: Connection) -> dict[str, datetime]:

@@ -2,14 +2,14 @@
 
 import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from ..model.events import event_key, key_prefix
+from ..model.events import event_key, is_key, key_prefix
 from ..model.records import Record, Selection, State
 from . import rows
 from .columns import Digest, escape
@@ -43,6 +43,12 @@ def find(
 
 def oldest(database: Database, selection: Selection) -> Record | None:
     return next((record for _, record in find_after(database, selection, None, False, 2)), None)
+
+
+def by_key(database: Database, sources: Iterable[str], key: str) -> Record | None:
+    """The event or conflict with this key, without its content. ``key`` may be any text."""
+    selection = Selection(sources=tuple(sources), keys=(key,), states=tuple(State))
+    return oldest(database, selection) if is_key(key) else None
 
 
 def find_after(

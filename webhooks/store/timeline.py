@@ -29,9 +29,6 @@ class Timeline(Generic[T]):
         self._batches, self._trend = 0, 0
         self._previous: tuple[float, float] | None = None
 
-    def add(self, time: datetime, item: T) -> None:
-        self.add_batch([(time, item)])
-
     def add_batch(self, items: Iterable[tuple[datetime, T]]) -> None:
         """Items whose order among themselves is known: on a tie, it is never reversed."""
         times = []

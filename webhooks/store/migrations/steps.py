@@ -15,7 +15,6 @@ DIGEST = sa.LargeBinary().with_variant(mysql.BINARY(32), *_MYSQL)
 BLOB = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
 TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL)
 SOURCE = sa.String(100)
-SEQUENCE = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 def create_table(name: str, *columns: Any) -> None:
