@@ -89,7 +89,7 @@ def _sources(runtime: Runtime, names: tuple[str, ...]) -> list[Source]:
 
 
 def _results(run: Backfill, *, is_whole: bool) -> Iterator[Report | str]:
-    """A string says what went wrong."""
+    """Yields a report for each event, and a string for each thing that went wrong."""
     name = run.source.name
     if run.is_beyond_reach:
         terminal.note(f"{name}: the provider lists nothing from before {absolute(run.since)}.")

@@ -61,7 +61,7 @@ def erase(
 
 
 def _pinned(runtime: Runtime, selection: Selection) -> Selection:
-    """Stops at an ID that is unknown or ambiguous. A key may stand for an ID."""
+    """The selection with its IDs resolved to keys. An unknown or ambiguous ID ends the command."""
     if not selection.ids:
         return selection
     found = resolve(runtime, replace(selection, states=selection.states or tuple(State)))

@@ -116,7 +116,7 @@ class Buttons:
         return +results
 
     def _gone(self) -> ResponseReturnValue:
-        """The second click of a double click finds a conflict deleted."""
+        """The answer when the row is gone, as it is on a second click to discard a conflict."""
         return self._on_event_or_overview(request.form.get("original", ""), {"gone": 1})
 
     def _on_event_or_overview(self, key: str, results: Mapping[str, int]) -> ResponseReturnValue:

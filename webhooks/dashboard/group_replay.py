@@ -21,7 +21,7 @@ _EVENTS_SEARCHED = 10_000
 
 
 def replay_group(runtime: Runtime, cause: Cause, shown: int) -> Counter[str]:
-    """The results for a notice. They account for every event of the ``shown`` on the page."""
+    """Returns the counts for a notice. ``shown`` is how many events the page had in the group."""
     deadline = time.monotonic() + _SECONDS_A_PRESS
     with runtime.database.connect() as connection:
         keys = keys_failing_with(connection, cause, _EVENTS_SEARCHED)

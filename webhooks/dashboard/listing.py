@@ -18,12 +18,16 @@ FILTERS = ("id", "source", "state", "type", "tenant", "since", "until")
 
 
 def sources(runtime: Runtime) -> tuple[str, ...]:
-    """Those that are configured, and then those that only have events left."""
+    """The configured sources, and then former sources whose events are still stored."""
     return (*runtime.sources, *former_sources(runtime))
 
 
 def former_sources(runtime: Runtime) -> list[str]:
-    """It leaves out those of the app's other ``Webhooks``, whose dashboards may admit others."""
+    """Sources that have events but are no longer configured.
+
+    The sources of the app's other ``Webhooks`` are left out, because their dashboards may be meant
+    for other people.
+    """
     known = {name for each in runtimes(runtime.app).values() for name in each.sources}
     with runtime.database.reading() as connection:
         stored = counts.stored_sources(connection, len(known) + _MOST_FORMER_SOURCES)
@@ -31,7 +35,7 @@ def former_sources(runtime: Runtime) -> list[str]:
 
 
 def filters_in(query: Mapping[str, str]) -> dict[str, str]:
-    """Trimmed, apart from an ID, which is looked for both ways."""
+    """The query's filters, trimmed. An ID is kept whole, and sought with and without its spaces."""
     given = {name: value for name in FILTERS if (value := query.get(name, "")).strip()}
     return {name: value if name == "id" else value.strip() for name, value in given.items()}
 

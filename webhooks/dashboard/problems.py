@@ -35,9 +35,10 @@ _NOTHING_DONE = (
 
 
 class Problems:
-    """Flask also gives these handlers what ``authorize()`` and the app's own hooks raise.
+    """The dashboard's error handlers.
 
-    So each of them asks whether the visitor has been let in, before it shows anything.
+    Flask also gives them the errors that ``authorize()`` and the app's own hooks raise. So each
+    checks that the visitor is authorized before it shows anything.
     """
 
     def __init__(self, runtime: Callable[[], Runtime], page: Callable[..., str]) -> None:

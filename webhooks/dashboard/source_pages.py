@@ -40,7 +40,7 @@ _MEANINGS = {
     Cause.UNREADABLE: "Its body could not be read.",
     Cause.UNAVAILABLE: "The database, or something else that was needed, was down.",
 }
-# Where the usual notice for a verdict would be untrue of an event that had never run.
+# The usual notices for these verdicts say "again" or "left", but these events had never run.
 _RESULTS = {Verdict.FAILED: "failed_first", Verdict.SKIPPED: "nothing_to_run"}
 
 

@@ -43,7 +43,7 @@ def borrow_database(
 ) -> BorrowedDatabase | None:
     """For an app under test: the connection to which a fixture has bound its Sessions, if any.
 
-    It gives ``last`` again for as long as the same test runs.
+    ``last`` is what the previous call returned. It is reused while the same test runs.
     """
     try:
         sessions = lent_sessions(app.extensions.get("sqlalchemy") if db is None else db)
@@ -61,7 +61,7 @@ def borrow_database(
 
 
 def _refuse_clashing_models(extension: Any, sessions: Sessions) -> None:
-    """Of the kinds of ``db``, only Flask-SQLAlchemy knows the app's models."""
+    """Refuse a model that has one of our tables' names. Only Flask-SQLAlchemy lists its models."""
     for bind_key, metadata in getattr(extension, "metadatas", {}).items():
         if extension.engines.get(bind_key) is sessions.engine:
             clashes.refuse_declared(metadata, schema_of(sessions.engine))

@@ -17,7 +17,8 @@ _SHORT = 200
 #: How many equal characters end such a stretch, and are shown on each side of it.
 _CONTEXT = 30
 _LOOK_AHEAD = 1000
-#: Beyond this many, lists and objects are entered at once, so the first differences come soon.
+#: At most this many lists and objects are queued. Further ones are compared at once, so that the
+#: first differences come soon.
 _MOST_WAITING = 1000
 
 
@@ -37,7 +38,7 @@ def parsed(payload: str) -> Any:
 
 
 def between(first: Any, second: Any) -> Iterator[Difference]:
-    """Of two :func:`parsed` payloads. Outer fields come first, so no long list buries a total."""
+    """Compares two :func:`parsed` payloads. Outer fields come before those nested in them."""
     return _outer_first([("", first, second)] if first != second else [])
 
 

@@ -12,7 +12,7 @@ _FERNET_KEY = re.compile("[A-Za-z0-9_-]{43}=")
 
 
 class EncryptionKey:
-    """Stored values depend on how these are derived, so that can never change."""
+    """One key of the setting. Stored values depend on its derivations, which can never change."""
 
     def __init__(self, fernet_key: str) -> None:
         def derive(use: bytes) -> bytes:
@@ -20,7 +20,7 @@ class EncryptionKey:
             material = base64.urlsafe_b64decode(fernet_key)
             return hmac.digest(material, b"flask-webhook-inbox " + use + b"\x01", "sha256")
 
-        #: Public. Each stored value names its key by this.
+        #: This is not secret. Each stored value names its key by it.
         self.id = derive(b"id")[:ID_BYTES]
         self.for_cipher = Secret(derive(b"cipher"))
         self.for_grouping = Secret(derive(b"grouping"))

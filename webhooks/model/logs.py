@@ -41,7 +41,7 @@ def log_event(
     *,
     is_reported: bool = False,
 ) -> None:
-    """At the level of an error it also goes to Sentry, unless its cause ``is_reported``."""
+    """Log a line about an event. An error also goes to Sentry, unless ``is_reported`` is set."""
     is_error = level >= logging.ERROR
     if is_error and not is_reported:
         sentry.report(record, outcome, detail or outcome, error, stack)

@@ -54,7 +54,8 @@ class Origin(StrEnum):
     REFUSED = "refused"  # by `replay --refused`
 
 
-#: Such a copy may differ from the delivered one in harmless ways, so it is never compared.
+#: An event with one of these origins may differ from its delivery in harmless ways, so the two
+#: are never compared.
 UNCOMPARED = (Origin.BACKFILL, Origin.MARKED)
 
 #: The ``defect`` of an erased event. No release runs an event that has a defect, or gives it a
@@ -98,7 +99,7 @@ class Record:
     attempts: int = 0
     #: How many of the attempts only waited, after ``Retry`` or for a busy key.
     waits: int = 0
-    #: When the present run of such attempts began.
+    #: When it began to wait, if its latest attempts have only waited.
     waiting_since: datetime | None = None
     #: Set while an attempt is open. If no one holds the event's lock, that attempt crashed.
     started_at: datetime | None = None

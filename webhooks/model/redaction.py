@@ -78,7 +78,7 @@ def holds_placeholder(text: str) -> bool:
 
 
 def comparable(first: Any, second: Any) -> tuple[Any, Any]:
-    """Two payloads, each with the other's values in place of those that it has lost."""
+    """Copies of two payloads, in which each redacted value is filled in from the other payload."""
     return _filled(first, second), _filled(second, first)
 
 

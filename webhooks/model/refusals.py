@@ -26,14 +26,14 @@ class Cause(StrEnum):
     UNAVAILABLE = "unavailable"
 
 
-#: The request had a signature, and got 401.
+#: The causes for which ``keep_refused`` keeps a request: it had a signature, and got 401.
 KEEPABLE = (Cause.BAD_SIGNATURE, Cause.BAD_TIME, Cause.UNKNOWN_TENANT)
-#: The last two come only after the signature has been verified.
+#: The causes that ``check`` counts. The last two arise only once a signature has been verified.
 SIGNED_LOOKING = (*KEEPABLE, Cause.NOT_AN_EVENT, Cause.ERROR)
 
 
 class Slot(NamedTuple):
-    """What one count is of."""
+    """Refusals are counted separately for each source, cause and hour."""
 
     source: str
     cause: str
@@ -44,7 +44,7 @@ class Slot(NamedTuple):
 class Count:
     total: int
     last_at: datetime
-    #: How many of them came with no delivery in between, and when the first of those came.
+    #: How many of the refusals came in a row with no accepted delivery, and when that run began.
     run: int
     run_since: datetime
 

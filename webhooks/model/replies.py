@@ -18,7 +18,7 @@ class Reply:
 
 
 class Replies:
-    """No two of them answer the same type."""
+    """One source's replies. No two of them answer the same type."""
 
     def __init__(self) -> None:
         # Replaced whole, because requests in other threads may be reading them.

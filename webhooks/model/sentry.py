@@ -37,7 +37,8 @@ def _isolated(sdk: Any, record: Record | None, handler: str) -> Iterator[None]:
 
 def withhold_request() -> None:
     """Keep the present request out of all that is reported until it ends."""
-    # The integration gives each request a scope. Without it, this would outlast the request.
+    # Sentry's Flask integration gives each request a scope. Without that integration, the
+    # processor would stay in place after the request.
     if (sdk := _sdk()) and sdk.get_client().get_integration("flask"):
         sdk.get_isolation_scope().add_event_processor(_without_secrets)
 
@@ -80,7 +81,7 @@ def report(
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For logging what has been reported. Sentry may be set to report log records as well."""
+    """Hide the block from Sentry, which might report the log record of an error a second time."""
     if not (sdk := _sdk()):
         yield
         return
@@ -95,7 +96,7 @@ def _name_event(scope: Any, record: Record) -> None:
 
 
 def names_of(record: Record) -> Mapping[str, str]:
-    """What says which event a report or a span is about."""
+    """The tags that identify an event in a Sentry report or in a span."""
     names = {
         "source": record.source,
         "tenant": record.tenant,
@@ -124,7 +125,7 @@ def _without_secrets(report: dict[str, Any], hint: object) -> dict[str, Any]:
 
 
 def _attach_stack_early(report: dict[str, Any]) -> None:
-    """The SDK would give a message its stack after our last look, with every frame's variables."""
+    """Attach a stack without variables. Otherwise the SDK adds one with them, after our filter."""
     sdk = _sdk()
     if not (sdk and sdk.get_client().options["attach_stacktrace"]):
         return

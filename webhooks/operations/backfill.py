@@ -27,8 +27,8 @@ from .signer import composed
 
 _EVENTS_A_COMMIT = 200
 _BYTES_A_COMMIT = 4_000_000
-# Workers step in for a stored event that has not run within about a second, which would spoil
-# the order. So only as many are stored at once as can run well within that time.
+# A worker takes over a stored event that has not run within about a second, which would spoil
+# the order. So each commit stores only as many events as can run well within that time.
 _SECONDS_A_COMMIT = 0.2
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -56,7 +56,10 @@ class _Fetched(NamedTuple):
 
 
 def history_ends(inbox: Inbox, source: str) -> datetime | None:
-    """An unknown event from before this time may have been handled. ``None`` means any may."""
+    """An unknown event from before this time may have been handled already.
+
+    It is ``None`` until the first delivery. Until then, that is true of an event of any age.
+    """
     with inbox.database.reading() as connection:
         progress = backfills.progress_of(connection, source)
         horizon = removal.horizons_of(connection).get(source)
@@ -185,7 +188,7 @@ class Backfill:
             return
         with self.inbox.database.reading() as connection:
             known = events.glances(connection, [each.arrival.key for each in candidates])
-        # Read after the keys, so that an ID which is pruned meanwhile is found one way or other.
+        # This is read after the keys. An ID that is pruned meanwhile is then known or too old.
         ends = history_ends(self.inbox, self.source.name)
         new: dict[str, Arrival] = {}
         for arrival, at in candidates:

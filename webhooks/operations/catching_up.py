@@ -68,7 +68,7 @@ def try_pass(
 
 
 def note_reviewed(run: Backfill) -> None:
-    """A person has seen the whole of ``run``, up to now. If it left no gap, the mark moves."""
+    """Record a pass that a person made up to now. The mark moves only if the pass left no gap."""
     database, name = run.inbox.database, run.source.name
     seen = backfills.begin(database, name)
     if seen and (run.is_beyond_reach or run.since <= _resumes_at(run.inbox, seen)):

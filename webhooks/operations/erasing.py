@@ -112,7 +112,7 @@ class Eraser:
         return [content.payload, _as_lines(content.headers), *errors] if content else errors
 
     def _erase(self, key: str, conflicts: list[str]) -> bool:
-        """False if someone else has got there first. Raises :class:`InProgress`."""
+        """Returns ``False`` if it is erased or gone already. Raises :class:`InProgress`."""
         with self.database.connect() as connection, connection.lock(key):
             record = erasure.summary(connection, key)
             if record is None or record.erased:
@@ -149,7 +149,7 @@ class Eraser:
         return Finding(Fate.REFUSAL)
 
     def _covers(self, request: KeptRequest) -> bool:
-        """It was never parsed, so it is searched for the IDs that the filters give."""
+        """Whether the filters match a kept request. It was never parsed, so we search its text."""
         chosen, body = self.selection, request.body.decode(errors="replace")
         text = "\n".join([request.tenant or "", request.url, _as_lines(request.headers), body])
         return (
@@ -165,7 +165,7 @@ class Eraser:
 
 
 def check_texts(**given: object) -> None:
-    """An empty text is in everything, and is more likely a variable that was never set."""
+    """Refuse empty text. It would match everything, and probably comes from an unset variable."""
     for name, text in given.items():
         if text is not None and not (isinstance(text, str) and text.strip()):
             raise ValueError(f"{name} must be text that is not empty, not {text!r}.")

@@ -63,11 +63,11 @@ class Feed:
         self._set_aside: dict[str, float] = {}
 
     def set_aside(self, key: str, seconds: float) -> None:
-        """In this process only. The event stays due, for a worker that can read it."""
+        """Skip an event in this process. It stays due, for a worker that can read it."""
         self._set_aside[key] = time.monotonic() + seconds
 
     def note_progress(self) -> None:
-        """More may have fallen due meanwhile, so look again before saying that nothing is."""
+        """Make the next ``take`` read the database again before it says that nothing is due."""
         self._has_progressed = True
 
     def take(self, connection: Connection) -> Job | None:

@@ -45,8 +45,11 @@ class Reader:
         documents: Iterable[Document | Broken],
         timed: Callable[[Entry], Sequence[tuple[datetime | None, T]]],
     ) -> Iterator[Entry | T | Broken]:
-        """An export's lines as they come; then, oldest first, what ``timed`` makes of the rest."""
-        # What has no time stays beside the event before it.
+        """Yields an export's lines as they are read, and then all else, oldest first.
+
+        ``timed`` turns each of those other entries into items, each with its time.
+        """
+        # An event with no time gets the time of the one before it, and so stays next to it.
         time, has_pages = datetime.fromtimestamp(0, UTC), False
         with closing(Timeline[T]()) as timeline:
             for document in documents:
@@ -100,7 +103,7 @@ class Reader:
         return entry
 
     def _check_address(self, source: Source, path: list[str]) -> None:
-        """A tunnel's capture holds the requests to every source, and to every tenant."""
+        """Refuse a request to another source or tenant. A tunnel's capture holds all of them."""
         if source.name not in path:
             if other := next((step for step in path[-2:] if step in self.source_names), None):
                 raise NotAnEvent(f"the request was sent to source {other!r}")

@@ -25,7 +25,7 @@ class History:
 
     @property
     def first_version(self) -> str:
-        """What to call the event beside its conflicts, none of which runs."""
+        """The event's label in a comparison with one of its conflicts."""
         outcomes = self.record.handlers.values()
         if Outcome.SUCCEEDED in outcomes:
             return "First version, which ran"

@@ -69,7 +69,7 @@ _FORMS: dict[type[Provider], IdForm] = {
 
 
 def id_form(provider: Provider) -> IdForm | None:
-    """``None`` if any text may be an ID. So it is for a subclass that parses in its own way."""
+    """``None`` if any text may be an ID, as for a subclass that has its own ``parse``."""
     kind = type(provider)
     if isinstance(provider, providers.HMAC) and kind.parse is providers.HMAC.parse:
         return None if provider.event_id_field else _DIGEST

@@ -110,7 +110,7 @@ class Indexer:
             yield BATCH if len(keys) == BATCH else 0
 
     def _read(self, keys: list[str]) -> dict[str, Found]:
-        """The users' function runs while we hold no connection, because it may need one."""
+        """We hold no connection while ``references=`` runs, because that function may need one."""
         found = {}
         for start in range(0, len(keys), _WHOLE_ROWS_A_STATEMENT):
             with self._connect() as connection:
@@ -152,7 +152,7 @@ class Indexer:
 
 
 def _least(connection: Connection, names: list[str]) -> Bookmark:
-    """A bookmark that holds for all of these sources, though others may have moved some on."""
+    """The earliest of these sources' bookmarks, with the gaps of them all."""
     stored = bookmarks.read(connection)
     each = [stored.get(name, Bookmark()) for name in names]
     least = min(each, key=lambda bookmark: bookmark.seq)

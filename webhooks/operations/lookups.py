@@ -33,7 +33,7 @@ def selection_of(
     since: Moment | None,
     until: Moment | None,
 ) -> Selection:
-    """The commands' filters, from arguments. An empty one is refused, lest it select everything."""
+    """The commands' filters, from arguments. An empty one is refused: it would select all."""
     return Selection(
         sources=_among(source, "source", list(sources)) or tuple(sources),
         about=None if about is None else _id(about, "about"),

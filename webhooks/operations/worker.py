@@ -42,7 +42,7 @@ _TICK = 0.05
 
 
 class TooManyAbandoned(WebhooksError):
-    """Only a new process can be rid of the threads."""
+    """Too many threads hang in handlers. Python cannot kill them, so the process must restart."""
 
 
 @dataclass
@@ -146,7 +146,8 @@ class Worker:
                         self._run(hand, held, job)
                         self._last_event_at = time.monotonic()
             except DATABASE_ERRORS as error:
-                # While any thread gets on, the database is up, and the pool may just be too small.
+                # If any thread has finished an event since the last error, the database is up.
+                # The pool may just be too small.
                 outages = 1 if self._last_event_at > last_outage_at else outages + 1
                 last_outage_at = time.monotonic()
                 if self.burst and outages > _OUTAGES_IN_A_BURST:
@@ -227,7 +228,7 @@ class Worker:
             self._rescues.discard(rescue)
 
     def _start_backfills(self) -> None:
-        """Each has a thread, so a slow provider holds up nothing else. They only store events."""
+        """Each source gets a thread, so a slow provider holds up nothing else. It runs no event."""
         for source in self.sources.values():
             if source.backfill is not None and self.dispatcher.settings.backfill_every:
                 thread = threading.Thread(None, self._backfill, "webhooks-backfill", (source,))

@@ -39,7 +39,7 @@ def progress_of(connection: Connection, source: str) -> Progress | None:
 
 
 def begin(database: Database, source: str) -> Progress | None:
-    """:func:`progress_of`, and the time of the first delivery is stored if it was not yet.
+    """Like :func:`progress_of`, but it also stores the time of the first delivery, once.
 
     Deliveries never store it. Whatever deletes events must call this first.
     """

@@ -71,14 +71,17 @@ def lock(connection: Connection) -> None:
 
 
 def write(connection: Connection, source: str, bookmark: Bookmark) -> None:
-    """Under :func:`lock`."""
+    """Call it under :func:`lock`."""
     change = sa.update(bookmarks).where(bookmarks.c.source == source).values(bookmark=bookmark)
     if not connection.write(change):
         connection.add_new(bookmarks, {"source": source, "bookmark": bookmark})
 
 
 def drop_anchors(connection: Connection, keys: Collection[str]) -> None:
-    """Under :func:`lock`. An import may bring a deleted row back with the same number and time."""
+    """Forget the anchors of deleted events. Call it under :func:`lock`.
+
+    An import may bring such a row back with the same number and time, and it must be read again.
+    """
     for source, bookmark in read(connection).items():
         kept = tuple(anchor for anchor in bookmark.anchors if anchor.key not in keys)
         if kept != bookmark.anchors:
@@ -115,7 +118,10 @@ def _anchor(row: Any) -> Anchor:
 
 
 def _thinned(anchors: list[Anchor]) -> list[Anchor]:
-    """One anchor for each doubling of the distance from the end, so a step back is short."""
+    """Keep one anchor for each doubling of the distance from the end.
+
+    If the newest anchors are deleted, only a few rows then have to be read again.
+    """
     by_distance = {(anchors[-1].seq - it.seq).bit_length(): it for it in reversed(anchors)}
     return sorted(by_distance.values())
 

@@ -1,4 +1,4 @@
-"""Counting an attempt in no round trip of its own, or in one. Only PostgreSQL has the SQL."""
+"""Counting an attempt in one statement, alone or with the last event's success. PostgreSQL only."""
 
 from functools import cache
 from typing import Any
@@ -26,7 +26,8 @@ def save_and_open(
 ) -> bool:
     """Save both in this transaction. Says whether ``following`` was free and unchanged.
 
-    If it was, its own commit is sure to follow, so a ``relaxed`` one need not wait for the disk.
+    If it was, the commit of its attempt will flush the log. With ``relaxed``, this transaction
+    relies on that and does not wait for the disk.
     """
     values = _values("this", finished) | _values("next", following)
     ((saved, opened),) = connection.run_prepared(_saving_and_opening(relaxed), values).rows

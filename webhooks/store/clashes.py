@@ -34,7 +34,10 @@ def refuse_declared(metadata: sa.MetaData, schema: str | None) -> None:
 
 
 def refuse_stored(connection: sa.Connection, schema: str | None) -> None:
-    """Columns decide, because a MySQL migration that was killed leaves tables but no revision."""
+    """Raise if a stored table has one of our names, but not our columns.
+
+    The revision cannot decide, because a killed MySQL migration leaves our tables without one.
+    """
     ours = tables.metadata.tables
     found = sa.inspect(connection).get_multi_columns(schema, filter_names=list(ours))
     for (_, name), columns in found.items():

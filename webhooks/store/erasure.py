@@ -36,7 +36,7 @@ def content_and_errors(connection: Connection, key: str) -> tuple[Content | None
 
 
 def empty(connection: Connection, key: str, conflicts: Sequence[str]) -> None:
-    """In a transaction that holds the event, and that has raised its version."""
+    """Call it in a transaction that holds the event and has raised its version."""
     this = events.c.event_key == key
     connection.write(sa.update(events).where(this).values(content=None, defect=ERASED))
     if conflicts:
@@ -58,7 +58,7 @@ def _drop_details(connection: Connection, keys: Sequence[str]) -> None:
 
 
 def refusal_keys(connection: Connection, sources: Sequence[str]) -> list[str]:
-    """Also of those that have expired, and wait to be pruned."""
+    """The keys of kept refusals, including those that have expired but are not yet pruned."""
     query = sa.select(kept.c.request_key).where(kept.c.source.in_(sources))
     return [row.request_key for row in connection.read(query)]
 

@@ -119,8 +119,9 @@ def unreadable_at_the_ends(
     *,
     keys_only: bool,
 ) -> Iterator[Unreadable]:
-    """Tries the oldest and the newest events in a state, where a retired or a new key shows.
+    """Tries to read the oldest and the newest events in a state.
 
+    A key that was retired too soon shows in the oldest, and one that we lack in the newest.
     With ``keys_only``, it decrypts only the start of each payload, and unpacks none.
     """
     time = events.c.received_at
@@ -205,7 +206,7 @@ def claim(connection: Connection, record: Record) -> None:
     if not connection.dialect.locks_end_with_commit:
         return
     if connection.reads_conflict:
-        # The first lock is there to be refused at once. The row's own would wait.
+        # The advisory lock comes first because it fails at once. The row's lock would wait.
         held = connection.dialect.try_lock(connection.core, record.key) and _update_without_reading(
             connection, record, record.version, {"version": record.version}
         )

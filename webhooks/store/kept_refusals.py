@@ -55,7 +55,7 @@ def to_request(keyring: Keyring, row: Any) -> KeptRequest:
 
 
 def add(connection: Connection, source: str, requests: Iterable[KeptRequest], most: int) -> None:
-    """After ``traffic.note``, in its transaction. The oldest make room."""
+    """Call it after ``traffic.note``, in its transaction. It drops the oldest to make room."""
     rows = [
         {
             "request_key": key,
@@ -98,7 +98,7 @@ def count(connection: Connection, source: str) -> int:
 def oldest_first(
     database: Database, sources: Iterable[str]
 ) -> Iterator[tuple[str, KeptRequest | Sealed]]:
-    """With their keys. One is in memory at a time, and no connection is held in between."""
+    """Each kept request with its key, one at a time. No connection is held in between."""
     listing = sa.select(kept.c.request_key).where(kept.c.source.in_(sources), _is_live())
     with database.connect() as connection:
         listed = connection.read(listing.order_by(kept.c.received_at))

@@ -17,7 +17,7 @@ from .tables import keys
 IS_A_KEY = keys.c.kind.in_([kind.value for kind in KeyKind])
 #: The kind of a row that holds the response to an event. It is not counted as a key either.
 REPLY = "reply"
-#: The results of the other kinds are only times and ranks.
+#: The kinds whose results are encrypted. The others hold only times and ranks.
 ENCRYPTED_KINDS = (KeyKind.ONCE, KeyKind.REQUEST, REPLY)
 
 _THIS = keys.c.digest == sa.bindparam("key")
@@ -116,7 +116,8 @@ def put_with_companion(
 
 
 def companion_of(connection: Connection, key: str) -> bytes | None:
-    # A plain read may be stale or conflict; a claim does neither. The row it may add has expired.
+    # A plain read may be stale, or cause a serialization failure, so this uses a claim. If the
+    # claim adds a row, that row has expired already.
     found = claim(connection, digest(key, _COMPANION), _COMPANION, Entry(None, None, _LONG_AGO))
     return found.result if found else None
 

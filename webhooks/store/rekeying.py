@@ -103,7 +103,8 @@ def _rekey(connection: Connection, kind: _Kind, some: Sequence[Any], dry_run: bo
         batch.changed = len(seen)
         return batch
     if table is tables.events and connection.dialect.locks_end_with_commit:
-        # Between its transactions an attempt holds no lock. Meeting ours would cut it short.
+        # Skip running events. An attempt holds no lock between its transactions, and would stop
+        # if it then found the row locked by us.
         started = table.c.started_at
         query = query.where(started.is_(None) | (started < now() - _LONGEST_ATTEMPT))
     with connection.transaction():

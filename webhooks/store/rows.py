@@ -205,7 +205,7 @@ def to_record(row: Any, content: Content | None = None, *, keyring: Keyring) -> 
 
 
 def failure_row(keyring: Keyring, key: str, failure: Failure) -> dict[str, Any]:
-    """Encrypted, ``cause`` is a keyed hash. Its text goes with the error's."""
+    """With encryption, the ``cause`` column holds a keyed hash, and ``error`` holds both texts."""
     row = {"event_key": key, **failure._asdict()}
     if keyring.keys:
         texts = json.dumps([failure.error, failure.cause])

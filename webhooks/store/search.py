@@ -82,7 +82,7 @@ def with_conflicts(database: Database, records: Sequence[Record]) -> set[str]:
 
 @lru_cache
 def _conflicts_in_ranges(count: int) -> sa.Executable:
-    """By key, because the index of states would read every conflict of the source."""
+    """It searches by key, because the index of states would read every conflict of the source."""
     ends = [sa.bindparam(f"end_{place}", type_=Digest) for place in range(2 * count)]
     ranges = map(events.c.event_key.between, ends[::2], ends[1::2])
     query = sa.select(events.c.source, events.c.tenant, events.c.event_id)
@@ -153,7 +153,7 @@ def _strands(selection: Selection) -> list[list[sa.ColumnElement[bool]]]:
         return [[] if selection.states else states]
     is_narrowed = selection.tenant is not None or any("*" not in it for it in selection.types)
     if selection.states == (State.DONE,) and is_narrowed:
-        # Most events are done. Put this way, the index of types or tenants leads.
+        # Most events are done. With NOT IN, the planner uses the index of types or tenants instead.
         states = [state.not_in([each.value for each in State if each is not State.DONE])]
     types = [[events.c.type == it] for it in dict.fromkeys(selection.types) if "*" not in it]
     if not 1 < len(types) == len(set(selection.types)) <= _MOST_TYPE_STRANDS:

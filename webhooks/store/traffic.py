@@ -16,7 +16,7 @@ _NEWEST_EVENTS = 1000
 
 
 def note(connection: Connection, source: str, since: datetime, delivered: datetime | None) -> None:
-    """Inside a transaction, until whose end other writers for this source wait."""
+    """Record a delivery's time, if given, and lock the source's row until the transaction ends."""
     row = sa.update(traffic).where(traffic.c.source == source)
     # An insert that came first and found the row would take a shared lock, and deadlock in MySQL.
     lock = row.values(watched_since=traffic.c.watched_since)
@@ -34,7 +34,10 @@ def watched_since(connection: Connection, source: str) -> datetime | None:
 
 
 def last_delivery(connection: Connection, source: str) -> datetime | None:
-    """The events count too: a process may have been killed, or be of a release that notes none."""
+    """The later of the noted time and that of the newest delivered event.
+
+    A process may be killed before it notes a delivery, and release 0.1.0 notes none.
+    """
     newest = (
         sa.select(events.c.received_at, events.c.origin)
         .where(events.c.source == source)

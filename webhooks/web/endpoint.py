@@ -178,7 +178,7 @@ def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence
 
 
 def _unknown_tenant(source: Source, delivery: Delivery, tenant: str | None, hint: str) -> Refusal:
-    # With no secret the provider cannot be asked, so the headers' names say if it looks signed.
+    # The provider cannot verify without a secret. Header names decide if the request looks signed.
     if not any(map(_SIGNATURE_HEADER.search, delivery.headers)):
         return Refusal(401, _NO_SECRET, hint)
     kept = to_keep(source, delivery, tenant, ()) if source.keep_refused else None

@@ -41,7 +41,7 @@ class Refusal(Exception):
     ) -> None:
         self.status, self.cause, self.hint, self.error = status, cause, hint, error
         self.counted_as, self.kept = counted_as or _CAUSES[status], kept
-        #: Sentry has been told all that it should be, so it must not take the log line as well.
+        #: Sentry already has any report that is due, so the log record is hidden from it.
         self.is_reported = is_reported
 
 

@@ -25,7 +25,7 @@ reply_raised = Signal()
 
 
 def needs_reply(source: Source, arrivals: Sequence[Arrival]) -> bool:
-    """Raises :class:`Refusal` if a batch does."""
+    """Whether the delivery needs a reply. A batch that needs one raises :class:`Refusal`."""
     if not source.replies.types:
         return False
     asking = [it for it in arrivals if not it.defect and source.reply_to(it.parsed.type)]
@@ -79,7 +79,7 @@ def _adapt(response: Response, arrival: Arrival) -> None:
 
 
 def answer_to_failure(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
-    """Nothing is stored, so it is logged and counted as a refusal."""
+    """A failed reply stores nothing, so its delivery is logged and counted as a refusal."""
     error, hint = failure.error, f"{failure}."
     if isinstance(error, NotFinal):
         report(runtime, source, Refusal(error.status, str(error), hint, counted_as=Cause.ERROR))

@@ -29,7 +29,10 @@ def is_final(answer: Response) -> bool:
 
 
 def as_stored(answer: Response) -> bytes:
-    """Without its cookies, which are only for the first client. Raises :class:`TooLarge`."""
+    """The stored form. Cookies are left out, since they are only for the first client.
+
+    Raises :class:`TooLarge`.
+    """
     body = buffer(answer)
     headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
     return json.dumps([answer.status, headers]).encode() + b"\n" + body

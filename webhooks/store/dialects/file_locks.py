@@ -75,7 +75,7 @@ class FileLocks:
 
     @contextmanager
     def writers_turn(self, patience: float, background: bool) -> Iterator[None]:
-        """Queue for SQLite's one write lock, whose own waiters sleep on while it lies free.
+        """Queue for SQLite's one write lock. SQLite's own waiters may sleep long after it is free.
 
         Within a process we wait here, for up to ``patience`` seconds: under gevent, waiting inside
         SQLite would also stop the lock's holder. Between processes the queue is only for speed, so

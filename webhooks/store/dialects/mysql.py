@@ -57,7 +57,8 @@ class MySQL(Dialect):
         if not in_doubt:
             status = getattr(driver(connection), "server_status", _IN_TRANSACTION)
             return Standing.OPEN if status & _IN_TRANSACTION else Standing.ENDED
-        # An error does not say whether it ended the transaction. This is refused inside one.
+        # An error does not say whether it ended the transaction. MySQL refuses this statement
+        # inside a transaction, which tells us.
         try:
             with closing(driver(connection).cursor()) as cursor:
                 cursor.execute("SET TRANSACTION READ WRITE")
@@ -89,7 +90,7 @@ class MySQL(Dialect):
     ) -> sa.RootTransaction:
         raw = driver(connection)
         if for_users and hasattr(raw, "get_autocommit") and raw.get_autocommit():
-            # Or once a deadlock has ended the transaction, each statement would commit by itself.
+            # In autocommit, each statement after a deadlock would commit by itself.
             connection.info[_WAS_AUTOCOMMIT] = True
             run_unobserved(connection, "SET autocommit = 0")
         if not for_users:
@@ -112,9 +113,8 @@ class MySQL(Dialect):
         return bool(connection.scalar(self._LOCK, {"name": self._name(key), "wait": seconds}))
 
     def lock_again(self, connection: sa.Connection, key: str) -> bool:
-        return self.wait_for_lock(
-            connection, key, 1
-        )  # the server may not have noticed the loss yet
+        # The server may not have noticed yet that the last connection is lost.
+        return self.wait_for_lock(connection, key, 1)
 
     def unlock(self, connection: sa.Connection, key: str) -> None:
         if not connection.invalidated:

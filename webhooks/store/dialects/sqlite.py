@@ -79,7 +79,7 @@ class SQLite(Dialect):
                 return False
             raw.interrupt()
             try:
-                # Closing it could crash the thread that is using it. This makes it useless.
+                # Closing the connection could crash its thread, so we forbid all but a rollback.
                 raw.set_authorizer(_allow_only_rollback)
                 raw.rollback()
             except sqlite3.ProgrammingError:  # the app has set check_same_thread
