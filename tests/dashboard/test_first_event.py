@@ -15,7 +15,18 @@ from webhooks.dashboard import Dashboard
 from ..support.servers import ROOT, gunicorn
 
 CLASSES = {name.lower(): getattr(providers, name) for name in providers.__all__}
-PROVIDERS_ONLY = {"discord", "meta", "paypal", "sendgrid", "sns"}
+PROVIDERS_ONLY = {
+    "app_store",
+    "discord",
+    "meta",
+    "paypal",
+    "plaid",
+    "pubsub",
+    "sendgrid",
+    "sns",
+    "wise",
+    "xero",
+}
 FACTORY = """
 from flask import Flask
 from webhooks import Webhooks
