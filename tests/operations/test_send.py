@@ -11,7 +11,7 @@ from ..support.servers import ROOT
 from ..support.shop import stripe_event
 
 SAMPLE = str(ROOT / "samples/events/stripe.json")
-VENDOR_ONLY = {"PayPal", "SNS", "SendGrid", "Discord"}
+VENDOR_ONLY = {"AppStore", "Discord", "PayPal", "Plaid", "PubSub", "SendGrid", "SNS", "Wise"}
 CLASSES = {name.lower(): name for name in providers.__all__}
 
 
@@ -25,7 +25,7 @@ def test_every_sample_is_sent_or_refused_with_a_reason(lite, serve, sample, tmp_
     secret = next(filter(None, map(case.get, ("secret", "webhook_id", "topic_arn", "public_key"))))
     lite.ledger("it", getattr(providers, name)(), secret=secret)
     options = ["--to", f"{serve(lite)}/webhooks/it?via=a%2Fb"]
-    typed = ["--type", "orders/paid"] if name in ("GitHub", "Shopify") else []
+    typed = ["--type", "orders/paid"] if name in ("GitHub", "Shopify", "WooCommerce") else []
     result = lite.cli("send", "it", str(sample), *options, *typed)
     if name in VENDOR_ONLY:
         assert (result.exit_code, "private key" in result.stderr) == (2, True)
@@ -74,3 +74,17 @@ def test_what_the_body_does_not_hold_is_asked_for(lite):
     lite.source("github", providers.GitHub())
     result = lite.cli("send", "github", "-", "--to", "https://shop.example/", input="{}")
     assert (result.exit_code, "--type" in result.stderr) == (1, True)
+
+
+@responses.activate
+def test_an_export_line_with_damaged_headers_spoils_no_other(lite, tmp_path):
+    lite.ledger()
+    lite.deliver()
+    line = json.loads(lite.cli("export").stdout)
+    lines = [json.dumps(line | {"headers": it}) for it in (["X-A"], {"X-A": 1}, None)]
+    (tmp_path / "export").write_text("\n".join(lines))
+    answer = responses.post("http://127.0.0.1/webhooks/stripe")
+    result = lite.cli("send", "stripe", str(tmp_path / "export"), "--to", answer.url)
+    assert "line 1: its 'headers' is missing or of the wrong type" in result.stderr
+    assert "line 2: its 'headers' must all be text" in result.stderr
+    assert (result.exit_code, answer.call_count) == (1, 1)

@@ -71,9 +71,7 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
         raise NotAnEvent("its 'received_at' is not a time")
     if _field(line, "state", str) not in list(State):
         raise NotAnEvent(f"its 'state' is not one of {', '.join(State)}")
-    headers = _field(line, "headers", dict | None) or {}
-    if not all(isinstance(value, str) for value in headers.values()):
-        raise NotAnEvent("its 'headers' must all be text")
+    headers = headers_of(line)
     defect, pruned = _field(line, "defect", str | None), "payload" not in line
     if pruned and not is_key(line.get("digest")):
         raise NotAnEvent("it has no 'payload'")
@@ -109,7 +107,14 @@ def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported
     return Exported(found, state)
 
 
-def _field(line: dict[str, Any], name: str, kind: Any) -> Any:
+def headers_of(line: Mapping[str, Any]) -> dict[str, str]:
+    headers = _field(line, "headers", dict | None) or {}
+    if not all(isinstance(value, str) for value in headers.values()):
+        raise NotAnEvent("its 'headers' must all be text")
+    return headers
+
+
+def _field(line: Mapping[str, Any], name: str, kind: Any) -> Any:
     if not isinstance(line.get(name), kind):
         raise NotAnEvent(f"its {name!r} is missing or of the wrong type")
     return line.get(name)

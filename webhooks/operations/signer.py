@@ -8,7 +8,7 @@ from ..errors import NotAnEvent
 from ..model.credentials import handles_secrets
 from ..providers.kit.base import Delivery, ParsedEvent, Provider
 from ..providers.kit.payloads import payload_digest
-from .export_format import is_redacted
+from .export_format import headers_of, is_redacted
 
 
 def composed(provider: Provider, payload: Any) -> Delivery:
@@ -51,7 +51,7 @@ def as_delivered(
         exported["payload"], event_id or exported.get("id"), event_type or exported.get("type")
     )
     # The exported ID and type go only into headers, because the body already holds its own.
-    own = {name: it for name, it in exported.get("headers", {}).items() if name.startswith("X-")}
+    own = {name: it for name, it in headers_of(exported).items() if name.startswith("X-")}
     return replace(delivery, headers={**own, **named.headers})
 
 
