@@ -172,7 +172,10 @@ def _asked_wait(headers: Mapping[str, str]) -> float | None:
     """The seconds until a rate limit is lifted, if the answer says that one was reached."""
     try:
         if after := headers.get("Retry-After"):
-            return int(after) if after.isdecimal() else _seconds_until(after)
+            if not after.isdecimal():
+                return _seconds_until(after)
+            # Apple gives a Unix time in milliseconds. As seconds to wait, that would be millennia.
+            return int(after) / 1000 - time.time() if len(after) == 13 else int(after)
         if headers.get("X-RateLimit-Remaining") == "0":  # GitHub
             return int(headers["X-RateLimit-Reset"]) - time.time()
         if headers.get("RateLimit-Remaining") == "0":  # GoCardless
