@@ -100,6 +100,9 @@ class Adyen(AdyenBase, UnsignedDetails):
         return _signed_fields(payload)
 
     def unsigned_details(self, payload: Any) -> dict[str, Any]:
+        # A payment is authorised once, so a copy with more details is only a retry.
+        if text_at(payload, "eventCode") == "AUTHORISATION":
+            return {}
         details = without(dig(payload, "additionalData"), "hmacSignature")
         return details if isinstance(details, dict) else {}
 
