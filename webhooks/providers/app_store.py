@@ -12,7 +12,7 @@ from ..model import exact_json
 from .kit import apple_jws
 from .kit.base import MIB, Composer, Delivery, ParsedEvent, Provider, json_delivery
 from .kit.payloads import as_object, dig, moment, overlay, required, resource, text_at, without
-from .kit.pyjwt import load_pyjwt
+from .kit.pyjwt import require_pyjwt
 from .kit.references import under
 from .kit.vendor_signed import VendorSigned, with_private_key
 
@@ -56,7 +56,7 @@ class AppStore(VendorSigned[apple_jws.StandInKey]):
         tolerance: float | None = None,
     ) -> None:
         super().__init__(tolerance=tolerance)
-        load_pyjwt("AppStore")
+        require_pyjwt("AppStore")
         if environment not in ("Production", "Sandbox"):
             raise ConfigurationError(
                 f'environment must be "Production" or "Sandbox", not {environment!r}. '

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from ..errors import InvalidSignature, NotAnEvent
-from .kit.base import Composer, Delivery, ParsedEvent, Provider, json_delivery
+from .kit.base import Composer, Delivery, ParsedEvent, json_delivery
 from .kit.payloads import (
     as_object,
     as_text,
@@ -18,6 +18,7 @@ from .kit.payloads import (
     without,
 )
 from .kit.references import under
+from .kit.signed_query import QuerySigned
 from .kit.signing import Timed, labelled, mac, matches
 
 _SIGNATURE = "X-Signature"
@@ -28,13 +29,12 @@ _RESOURCE_ID = "data.id"
 _DIGITS_OF_MILLISECONDS = 12
 
 
-class MercadoPago(Timed, Provider):
+class MercadoPago(Timed, QuerySigned):
     """``secret`` is the application's secret signature. It does not cover the body."""
 
     referenced_id_paths = under("data", "id payment_id external_reference transactions.payments.id")
     on_conflict = "acknowledge"
     event_types_have_actions = True
-    signature_covers_url = True  # only the query's data.id, but a kept request needs that
 
     # No limit by default: a retry, days later, may carry the first attempt's time.
     def __init__(self, *, tolerance: float | None = None) -> None:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -15,8 +14,9 @@ from .kit.base import Answer, Composer, Delivery, ParsedEvent, Provider, json_de
 from .kit.certificates import fetch
 from .kit.fetched_keys import FetchedKeys
 from .kit.payloads import as_object, dig, moment, overlay, payload_digest, text_at
-from .kit.pyjwt import load_pyjwt
+from .kit.pyjwt import require_pyjwt
 from .kit.signing import matches
+from .kit.statuses import with_503_for_409
 from .kit.tokens import Token, stand_in_token
 from .kit.vendor_signed import VendorSigned, with_private_key
 
@@ -66,7 +66,7 @@ class Plaid(VendorSigned[ec.EllipticCurvePrivateKey]):
         environment: Literal["production", "sandbox"] = "production",
         tolerance: float | None = 300,
     ) -> None:
-        load_pyjwt("Plaid")
+        require_pyjwt("Plaid")
         if environment not in ("production", "sandbox"):
             raise ConfigurationError(
                 f'environment must be "production" or "sandbox", not {environment!r}.'
@@ -115,11 +115,8 @@ class Plaid(VendorSigned[ec.EllipticCurvePrivateKey]):
             raise ValueError("it must be the client ID and the API secret, joined by a colon")
 
     def adapt_usual_answer(self, usual: Answer) -> Answer:
-        if usual.status != 409:
-            return usual
         # Plaid is said not to retry after a 409.
-        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
-        return replace(usual, status=503, body=json.dumps(problem).encode())
+        return with_503_for_409(usual)
 
     def delivery_composer(self) -> Composer[Any]:
         return _PlaidComposer(self)

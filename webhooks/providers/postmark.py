@@ -1,7 +1,5 @@
 """https://postmarkapp.com/developer/webhooks/webhooks-overview"""
 
-import json
-from dataclasses import replace
 from typing import Any
 
 from .kit.base import (
@@ -15,6 +13,7 @@ from .kit.base import (
 )
 from .kit.basic_auth import BasicAuthenticated
 from .kit.payloads import as_object, moment, overlay, payload_digest, text_at, without
+from .kit.statuses import with_503_for_409
 
 _TRACE_ID = "X-PM-Webhook-Trace-Id"
 _INBOUND = "Inbound"
@@ -34,11 +33,8 @@ class Postmark(BasicAuthenticated):
         return [ParsedEvent(_event_id(delivery), _event_type(payload), payload, occurred_at)]
 
     def adapt_usual_answer(self, usual: Answer) -> Answer:
-        if usual.status != 409:
-            return super().adapt_usual_answer(usual)
         # Postmark never retries after a 409.
-        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
-        return replace(usual, status=503, body=json.dumps(problem).encode())
+        return with_503_for_409(super().adapt_usual_answer(usual))
 
     def delivery_composer(self) -> Composer[Any]:
         return _PostmarkComposer(self)

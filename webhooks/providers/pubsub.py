@@ -29,7 +29,7 @@ from .kit.certificates import fetch, throwaway_key
 from .kit.compound_ids import compound_id
 from .kit.fetched_keys import FetchedKeys
 from .kit.payloads import dig, moment, overlay, payload_digest, required, text_at
-from .kit.pyjwt import load_pyjwt
+from .kit.pyjwt import require_pyjwt
 from .kit.references import ids_at
 from .kit.signing import decode, encode
 from .kit.tokens import Token, stand_in_token
@@ -57,7 +57,7 @@ class PubSub(VendorSigned[rsa.RSAPrivateKey]):
     referenced_id_paths = ("*.purchaseToken", "*.orderId")
 
     def __init__(self, *, audience: str | None = None, tolerance: float = 300) -> None:
-        load_pyjwt("PubSub")
+        require_pyjwt("PubSub")
         if tolerance is None:
             raise ConfigurationError(
                 "PubSub needs a tolerance: without one, a leaked token would be good for ever."

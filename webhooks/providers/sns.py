@@ -15,6 +15,7 @@ from .kit.base import Answer, Defect, Delivery, ParsedEvent
 from .kit.certificates import CertificateSigned, check_url, fetch
 from .kit.payloads import as_object, dig, text_at
 from .kit.skimming import is_crowded, skim
+from .kit.statuses import with_503_for_409
 
 _TOPIC = re.compile(
     r"arn:(?P<partition>aws|aws-cn|aws-us-gov):sns:(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+)"
@@ -107,11 +108,8 @@ class SNS(CertificateSigned):
         return Answer(body=b"{}") if kind in _CONFIRMATIONS else None
 
     def adapt_usual_answer(self, usual: Answer) -> Answer:
-        if usual.status != 409:
-            return usual
         # SNS never retries after a 409.
-        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
-        return replace(usual, status=503, body=json.dumps(problem).encode())
+        return with_503_for_409(usual)
 
 
 def _host(topic_arn: str) -> str:

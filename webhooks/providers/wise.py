@@ -1,7 +1,6 @@
 """https://docs.wise.com/guides/developer/webhooks/event-handling"""
 
 import base64
-import json
 import re
 from dataclasses import replace
 from typing import Any, Literal
@@ -29,6 +28,7 @@ from .kit.payloads import (
 )
 from .kit.references import under
 from .kit.signing import decode, encode
+from .kit.statuses import with_503_for_409
 from .kit.vendor_signed import VendorSigned, with_private_key
 
 _HEADER = "X-Signature-SHA256"
@@ -114,11 +114,8 @@ class Wise(VendorSigned[rsa.RSAPrivateKey]):
         return without(payload, "sent_at") if dig(payload, "data.occurred_at") else payload
 
     def adapt_usual_answer(self, usual: Answer) -> Answer:
-        if usual.status != 409:
-            return usual
         # Wise gives up after three attempts that get 409.
-        problem = {**json.loads(usual.body), "status": 503, "title": "Service Unavailable"}
-        return replace(usual, status=503, body=json.dumps(problem).encode())
+        return with_503_for_409(usual)
 
     def sign(self, delivery: Delivery, secret: str) -> Delivery:
         key, body = self._signing_key(), _addressed_to(secret, delivery)

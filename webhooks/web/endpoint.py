@@ -21,6 +21,7 @@ from ..model.credentials import Secret, bare_url, masked
 from ..model.events import Headers
 from ..model.refusals import KEEPABLE, Cause
 from ..providers.kit.base import MAX_FORM_FIELDS, Answer, Delivery, TooManyEvents
+from ..providers.kit.signed_query import QuerySigned
 from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH, arrivals_in
 from ..receiving.keeping import to_keep
 from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
@@ -192,7 +193,9 @@ def _hint(source: Source, delivery: Delivery) -> str:
     if delivery.method == "POST" and not (delivery.body or "Content-Length" in delivery.headers):
         return "The body was empty and had no Content-Length: the server may have dropped it."
     hint = f"The secret is {setting_name(source.name, 'SECRET')}, unless secret= is given."
-    if source.provider.signature_covers_url:
+    if isinstance(source.provider, QuerySigned):
+        hint += " A proxy must pass the query and the signed headers unchanged."
+    elif source.provider.signature_covers_url:
         query = " with its query" if "?" in delivery.url else ""
         hint += (
             f" The URL checked was {bare_url(delivery.url)}{query}; behind a proxy, "

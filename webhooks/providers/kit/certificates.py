@@ -135,9 +135,9 @@ def fetch(
         except Exception as error:
             outcome.set_exception(error)
 
-    # The timeout of `requests` is for each read, and does not cover the name look-up.
-    threading.Thread(target=download, name="webhooks-fetch", daemon=True).start()
     try:
+        # The timeout of `requests` is for each read, and does not cover the name look-up.
+        threading.Thread(target=download, name="webhooks-fetch", daemon=True).start()
         return outcome.result(MAX_SECONDS)
     except TimeoutError:
         cause = f"it took more than {MAX_SECONDS:g} s"
