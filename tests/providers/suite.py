@@ -17,9 +17,9 @@ from webhooks.providers.kit.payloads import overlay
 from ..support.servers import ROOT
 from ..support.shop import SECRET
 from ..support.strategies import any_json, header_value
+from .published import published_file
 
 URL = "https://shop.example/webhooks/source"
-PUBLISHED = ROOT.parent / "shared/providers/published_vectors.json"
 
 
 def places(value, path=()):
@@ -235,9 +235,7 @@ class ProviderSuite:
         self.check_cases(lite, json.loads(path.read_text())["cases"])
 
     def check_published(self, shop, name=None):
-        if not PUBLISHED.exists():
-            pytest.skip("the vendors' own examples are not beside this checkout, in ../shared")
-        cases = json.loads(PUBLISHED.read_text())["cases"]
+        cases = json.loads(published_file("published_vectors.json"))["cases"]
         cases = [case for case in cases if case["provider"] == (name or self.name)]
         self.check_cases(shop, cases)
 

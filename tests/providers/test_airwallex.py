@@ -2,12 +2,13 @@ import time_machine
 
 from webhooks.providers import Airwallex
 
-from .examples import PublishedExamples
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 
-class TestAirwallex(PublishedExamples, ProviderSuite):
+class TestAirwallex(PublishedBodies, ProviderSuite):
     name = "airwallex"
+    examples_lack_times = True
     provider = Airwallex()
     signature_headers = ("X-Signature", "X-Timestamp")
     references = {"int_sample1", "order-1001", "cus_sample1"}

@@ -16,7 +16,7 @@ from webhooks.providers.kit import apple_jws
 from webhooks.providers.kit.base import json_delivery
 
 from ..support.apple import APP_ID, BUNDLE, Apple, oracle_accepts, sample
-from .suite import PUBLISHED
+from .published import PublishedBodies, published_file
 from .vendor_suite import VendorSuite
 
 UUID = "a9915700-0000-4000-8000-000000001001"
@@ -26,7 +26,7 @@ LIVE = {**APP, "environment": "Production"}
 APPLE, STRANGER = Apple(), Apple()
 
 
-class TestAppStore(VendorSuite):
+class TestAppStore(PublishedBodies, VendorSuite):
     name = "app_store"
     provider = AppStore()
     secrets = (BUNDLE, "com.example.second", "com.example.unknown")
@@ -256,9 +256,6 @@ def test_the_built_in_root_is_apples():
 
 
 def test_apples_real_chain_passes_and_leaves_only_the_signature_to_fail():
-    if not (path := PUBLISHED.parent / "published/app_store/chains.json").exists():
-        pytest.skip("Apple's own certificates are not beside this checkout, in ../shared")
-    roles, real = ("SIGNING_CERTIFICATE", "INTERMEDIATE", "ROOT"), json.loads(path.read_text())
-    body = APPLE.body(sample(), [real[f"REAL_APPLE_{role}_BASE64_ENCODED"] for role in roles])
+    body = APPLE.body(sample(), published_file("published/app_store/chain.txt").decode().split())
     with pytest.raises(InvalidSignature, match="signature of signedPayload does not match"):
         AppStore().verify(json_delivery(body), BUNDLE)

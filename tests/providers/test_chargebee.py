@@ -1,10 +1,14 @@
-from webhooks.providers import Chargebee
+import json
+
+from webhooks.providers import Chargebee, Delivery
 from webhooks.providers.kit.payloads import overlay
 
+from ..support.servers import ROOT
 from .basic_suite import BasicSuite
+from .published import PublishedBodies
 
 
-class TestChargebee(BasicSuite):
+class TestChargebee(PublishedBodies, BasicSuite):
     name = "chargebee"
     provider = Chargebee()
     references = {"txn_sample_1", "cus_sample_1", "sub_sample_1", "inv_sample_1"}
@@ -17,6 +21,11 @@ class TestChargebee(BasicSuite):
 
     def changed_sample(self):
         return overlay(self.sample, {"content.transaction.amount": 1})
+
+    def test_we_send_the_header_that_the_sdk_accepted(self):
+        case = json.loads((ROOT / "tests/providers/vectors/chargebee.json").read_text())["cases"][0]
+        ours = self.provider.sign(Delivery(b"{}"), case["secret"]).headers["Authorization"]
+        assert (case["valid"], ours) == (True, case["headers"]["Authorization"])
 
     def test_two_events_about_one_resource_both_run(self, events):
         for event_id in ("ev_1", "ev_2"):

@@ -1,11 +1,11 @@
 from webhooks.providers import CheckoutCom
 from webhooks.providers.kit.payloads import without
 
-from .examples import PublishedExamples
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 
-class TestCheckoutCom(PublishedExamples, ProviderSuite):
+class TestCheckoutCom(PublishedBodies, ProviderSuite):
     name = "checkout_com"
     provider = CheckoutCom()
     signature_headers = ("Cko-Signature",)

@@ -1,11 +1,11 @@
 from webhooks.providers import LemonSqueezy
 from webhooks.providers.kit.payloads import overlay
 
-from .examples import PublishedExamples
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 
-class TestLemonSqueezy(PublishedExamples, ProviderSuite):
+class TestLemonSqueezy(PublishedBodies, ProviderSuite):
     name = "lemon_squeezy"
     provider = LemonSqueezy()
     signature_headers = ("X-Signature",)

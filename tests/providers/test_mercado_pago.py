@@ -10,7 +10,7 @@ from mercadopago.webhook.validator import WebhookSignatureValidator
 from webhooks.providers import Delivery, InvalidSignature, MercadoPago
 from webhooks.providers.kit.payloads import overlay
 
-from .examples import PublishedExamples
+from .published import PublishedBodies
 from .suite import URL, ProviderSuite
 
 
@@ -18,7 +18,7 @@ def with_body(delivery, payload):
     return replace(delivery, body=json.dumps(payload).encode())
 
 
-class TestMercadoPago(PublishedExamples, ProviderSuite):
+class TestMercadoPago(PublishedBodies, ProviderSuite):
     name = "mercado_pago"
     provider = MercadoPago()
     signature_headers = ("X-Signature",)
@@ -86,6 +86,11 @@ class TestMercadoPago(PublishedExamples, ProviderSuite):
         self.post(self.signed(fields))
         self.shop.deliver(self.sample, "source", type=expected)
         assert [event.type for event in events] == [expected] * 2
+
+    def test_a_refusal_does_not_suggest_setting_the_url(self, events, caplog):
+        self.assert_refused(self.signed(secret=2))
+        assert "must pass the query" in caplog.messages[-1]
+        assert "URL" not in caplog.messages[-1]
 
     def test_a_refused_request_is_kept_with_its_query(self, lite, make_shop):
         self.shop, self.signers = lite, [(self.provider, self.secrets[0])]

@@ -4,11 +4,11 @@ import time_machine
 from webhooks.providers import Paystack
 from webhooks.providers.kit.payloads import overlay
 
-from .examples import PublishedExamples
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 
-class TestPaystack(PublishedExamples, ProviderSuite):
+class TestPaystack(PublishedBodies, ProviderSuite):
     name = "paystack"
     provider = Paystack()
     secrets = ("whsec_first_fake", "whsec_second_fake", "whsec_wrong_fake")
@@ -20,6 +20,13 @@ class TestPaystack(PublishedExamples, ProviderSuite):
         for status in ("pending", "success"):
             self.post(self.signed(overlay(self.sample, {"data.status": status})))
         assert [event.data["status"] for event in events] == ["pending", "success"]
+
+    def test_a_retry_that_is_signed_afresh_is_a_duplicate(self, events):
+        with time_machine.travel(1797000000, tick=False) as clock:
+            self.post(self.signed())
+            clock.shift(3600)
+            assert self.post(self.signed()).headers["Idempotent-Replayed"] == "true"
+        assert len(events) == 1
 
     def test_a_ping_needs_no_data(self, events):
         assert self.post(self.signed({"event": "ping"})).status_code == 200

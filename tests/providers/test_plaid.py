@@ -11,14 +11,14 @@ from webhooks.providers import Answer, Plaid, plaid
 from webhooks.providers.kit import fetched_keys
 
 from ..support.servers import ROOT
+from .published import PublishedBodies
 from .vendor_suite import VendorSuite
 
 KEY_URL = "https://production.plaid.com/webhook_verification_key/get"
 VECTORS = json.loads((ROOT / "tests/providers/vectors/plaid.json").read_text())
-PUBLISHED = ROOT.parent / "shared/providers/published/plaid"
 
 
-class TestPlaid(VendorSuite):
+class TestPlaid(PublishedBodies, VendorSuite):
     name = "plaid"
     provider = Plaid()
     secrets = ("client-1:fake-first", "client-2:fake-second", "client-3:fake-third")
@@ -132,6 +132,13 @@ class TestPlaid(VendorSuite):
         result = lite.cli("replay", "--refused")
         assert (result.exit_code, len(seen)) == (0, 1), result.output
 
+    def test_a_fetch_that_cannot_start_gives_503(self, events, monkeypatch):
+        def no_thread(thread):
+            raise RuntimeError("can't start new thread")
+
+        monkeypatch.setattr("threading.Thread.start", no_thread)
+        assert self.post(self.signed()).status_code == 503
+
     def test_an_unknown_environment_is_refused(self):
         with pytest.raises(ConfigurationError, match="environment must be"):
             Plaid(environment="development")
@@ -139,12 +146,6 @@ class TestPlaid(VendorSuite):
     def test_an_event_in_progress_gets_503(self):
         answer = self.provider.adapt_usual_answer(Answer(409, b'{"status": 409}'))
         assert (answer.status, json.loads(answer.body)["status"]) == (503, 503)
-
-    @pytest.mark.skipif(not PUBLISHED.exists(), reason="the examples are not in ../shared")
-    def test_published_examples(self, events):
-        bodies = [it.read_bytes() for it in sorted(PUBLISHED.glob("*.json"))]
-        assert {self.post(self.signed(it)).status_code for it in bodies} == {200}
-        assert len({it.id for it in events}) == len(bodies)
 
     def test_an_exported_event_keeps_its_id_when_replayed_from_the_file(self, events, tmp_path):
         self.post(self.signed())

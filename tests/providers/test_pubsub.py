@@ -19,17 +19,18 @@ from webhooks.providers.kit.certificates import throwaway_key
 from webhooks.providers.kit.payloads import overlay
 
 from ..support.servers import ROOT
+from .published import PublishedBodies
 from .suite import URL
 from .vendor_suite import VendorSuite, certificate_for
 
 CERTS = "https://www.googleapis.com/oauth2/v1/certs"
 VECTORS = json.loads((ROOT / "tests/providers/vectors/pubsub.json").read_text())
-PUBLISHED = ROOT.parent / "shared/providers/published/pubsub"
 SUBSCRIPTION = "projects/example/subscriptions/play"
 
 
-class TestPubSub(VendorSuite):
+class TestPubSub(PublishedBodies, VendorSuite):
     name = "pubsub"
+    examples_lack_times = True
     provider = PubSub()
     secrets = tuple(f"{it}@example.iam.gserviceaccount.com" for it in ("push", "next", "other"))
     unusable = ("whsec_abc", "ann@example.com")
@@ -208,23 +209,17 @@ class TestPubSub(VendorSuite):
         answer = self.post(self.signed(b'{"order": 1}'))
         assert (answer.status_code, "unwrapping must be off" in answer.text) == (400, True)
 
-    @pytest.mark.skipif(not PUBLISHED.exists(), reason="the examples are not in ../shared")
-    def test_published_examples(self, events):
-        bodies = [it.read_bytes() for it in sorted(PUBLISHED.glob("*.json"))]
-        assert {self.post(self.signed(it)).status_code for it in bodies} == {200}
-        assert len({it.id for it in events}) == len(bodies)
-
 
 def test_pyjwt_is_needed_only_to_make_the_providers_that_use_it():
     program = """
 import sys
 sys.modules["jwt"] = None
 from webhooks import providers
-for kind in providers.PubSub, providers.Plaid:
+for kind in providers.PubSub, providers.Plaid, providers.AppStore:
     try:
         kind()
     except Exception as error:
         print(error)
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert output.count('pip install "flask-webhook-inbox[jwt]"') == 2
+    assert output.count('pip install "flask-webhook-inbox[jwt]"') == 3

@@ -2,7 +2,7 @@ import quickbooks
 
 from webhooks.providers import QuickBooks
 
-from .published_bodies import HasPublishedBodies
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 TIME = "2026-12-11T07%3A40%3A00-0700"
@@ -21,7 +21,7 @@ def legacy(*notifications):
     return {"eventNotifications": list(notifications)}
 
 
-class TestQuickBooks(HasPublishedBodies, ProviderSuite):
+class TestQuickBooks(PublishedBodies, ProviderSuite):
     name = "quickbooks"
     provider = QuickBooks()
     signature_headers = ("Intuit-Signature",)

@@ -1,10 +1,11 @@
 from webhooks.providers import Delivery, RevenueCat
 from webhooks.providers.kit.payloads import overlay
 
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 
-class TestRevenueCat(ProviderSuite):
+class TestRevenueCat(PublishedBodies, ProviderSuite):
     name = "revenuecat"
     provider = RevenueCat()
     secrets = ("the-signing-secret", "Bearer ein älteres Token", "a-wrong-secret")

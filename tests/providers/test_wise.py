@@ -8,14 +8,14 @@ from webhooks.providers import Answer, Delivery, Wise
 from webhooks.providers.kit.certificates import throwaway_key
 from webhooks.providers.kit.payloads import overlay, without
 
-from .published_bodies import published_files
+from .published import PublishedBodies, published_file
 from .vendor_suite import VendorSuite
 
 SIGNATURE, TEST = "X-Signature-SHA256", {"X-Test-Notification": "true"}
 ZEROS = "00000000-0000-0000-0000-000000000000"
 
 
-class TestWise(VendorSuite):
+class TestWise(PublishedBodies, VendorSuite):
     name = "wise"
     provider = Wise()
     secrets = tuple(f"fa4e0000-0000-4000-8000-00000000000{n}" for n in (1, 2, 3))
@@ -40,7 +40,8 @@ class TestWise(VendorSuite):
         return Wise(public_key=case["public_key"]), case["secret"]
 
     def test_wises_own_sample_verifies_with_the_sandbox_key_and_its_subscription_only(self, lite):
-        (body,), (signature,) = (published_files("wise", it) for it in ("*.json", "*.signature"))
+        body = published_file("published/wise/signed.json")
+        signature = published_file("published/wise/signed.signature")
         theirs, seen = json.loads(body)["subscription_id"], []
         sources = {
             "production": (Wise(), theirs),

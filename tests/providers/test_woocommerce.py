@@ -3,13 +3,13 @@ from dataclasses import replace
 from webhooks.operations import signer
 from webhooks.providers import Delivery, WooCommerce
 
-from .published_bodies import HasPublishedBodies
+from .published import PublishedBodies
 from .suite import ProviderSuite
 
 DELIVERY, SHOP, TOPIC = (f"X-WC-Webhook-{it}" for it in ("Delivery-ID", "Source", "Topic"))
 
 
-class TestWooCommerce(HasPublishedBodies, ProviderSuite):
+class TestWooCommerce(PublishedBodies, ProviderSuite):
     name = "woocommerce"
     provider = WooCommerce()
     signature_headers = ("X-WC-Webhook-Signature",)
