@@ -15,7 +15,11 @@ def _sdk() -> Any:
     # An app that uses the SDK has imported it, so no other app pays for the import.
     sdk = sys.modules.get("sentry_sdk")
     # Version 1 has neither this function nor the scopes that we use.
-    return sdk if hasattr(sdk, "is_initialized") and sdk and sdk.is_initialized() else None
+    return sdk if sdk and hasattr(sdk, "is_initialized") and sdk.is_initialized() else None
+
+
+def is_in_use() -> bool:
+    return _sdk() is not None
 
 
 def isolated(record: Record | None = None, handler: str = "") -> AbstractContextManager[object]:

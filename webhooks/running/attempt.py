@@ -1,12 +1,12 @@
 """One attempt at an event: each handler in a transaction of its own, and what came of it."""
 
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -18,14 +18,14 @@ from ..store import chaining, events
 from ..store.connection import Connection
 from ..store.database import Database
 from ..store.transaction import Transaction
-from . import failures, telemetry, tracing, transitions, watchdog
+from . import failures, races, telemetry, tracing, transitions
 from .failures import TimedOut, failure_of, outcome_of, summary
 from .invocation import invoke
 from .jobs import Contexts, Job, Opening
 from .notify import Notifier
+from .timeouts import TimeLimit
 from .transitions import Result
 
-_TRIES_AT_A_RACE = 5
 _SECONDS_FOR_LOCKS_TO_GO = 5
 
 
@@ -44,12 +44,12 @@ class Attempt:
         self._result = Result(opening.record)
         self._rescued: Future[Result] | None = None
         self._span = self._handlers_span = tracing.Span()
-        self._rescue_in_scope = self._rescue
+        self._in_scope: telemetry.Scope = nullcontext
 
     def run(self, connection: Connection) -> Result:
         """Call it under ``connection.lock``."""
         with telemetry.attempt(self._result.record) as self._span:
-            self._rescue_in_scope = telemetry.carried(self._rescue)
+            self._in_scope = telemetry.present_scope()
             if self._run(connection, self._names):
                 return self._result
             assert self._rescued
@@ -81,15 +81,14 @@ class Attempt:
             has_begun = False
             try:
                 with self._around.database.users_transaction(connection) as transaction:
-                    events.claim(connection, self._result.record)
+                    self._claim(connection)
                     has_begun = True
                     after, following = self._succeed(transaction, name)
             except failures.OF_A_HANDLER as error:
                 failures.stop_if_debugger_quit(error)
                 if connection.is_cut:
                     return error
-                if tries < _TRIES_AT_A_RACE and _lost_a_race(connection, error):
-                    time.sleep(random.uniform(0, 0.01 * 2**tries))
+                if races.pause_to_try_again(connection, error, tries):
                     continue
                 is_ours = isinstance(error, Unavailable) and not has_begun
                 if is_ours or isinstance(error, events.Superseded):
@@ -101,22 +100,33 @@ class Attempt:
             following[0].opened = following[1]
         return None
 
+    def _claim(self, connection: Connection) -> None:
+        events.claim(connection, self._result.record)
+
     def _succeed(
         self, transaction: Transaction, name: str
     ) -> tuple[Record, tuple[Job, Opening] | None]:
         """Call the handler, and add the record of its success to its writes."""
-        connection, job, settings = transaction.connection, self._job, self._around.settings
-        with self._watched(transaction, name):
+        job, record, settings = self._job, self._result.record, self._around.settings
+        handler = job.source.handlers.by_name.get(name)
+        seconds = (handler and handler.timeout) or settings.handler_timeout
+        hand_over = partial(self._hand_over, transaction, name, threading.current_thread())
+        with TimeLimit(transaction, record, name, seconds, self._handlers_span, hand_over):
             outcome = invoke(
                 transaction,
                 job.source,
-                self._result.record,
+                record,
                 name,
                 keep_keys=settings.keep_ids,
                 force=job.plan.force,
             )
             transaction.keep_session()
-        after = self._after(name, outcome)
+        return self._save_success(transaction, name, self._after(name, outcome))
+
+    def _save_success(
+        self, transaction: Transaction, name: str, after: Record
+    ) -> tuple[Record, tuple[Job, Opening] | None]:
+        connection, job, settings = transaction.connection, self._job, self._around.settings
         if after.attempts > 1:
             events.clear_failure(connection, after.key, name)
         # A callback could kill the process, which the next event must not be blamed for. It must
@@ -136,6 +146,9 @@ class Attempt:
         self._result.errors[name] = error
         if not isinstance(error, TimedOut):  # that was logged when it happened
             _log_error(self._result.record, name, error)
+        self._save_failure(connection, name, error)
+
+    def _save_failure(self, connection: Connection, name: str, error: BaseException) -> None:
         connection.renew_if_lost()
         after = self._after(name, outcome_of(error))
         with events.changing(connection, after):
@@ -149,68 +162,40 @@ class Attempt:
             transitions.conclude(after, self._result, self._around.settings)
         return after
 
-    @contextmanager
-    def _watched(self, transaction: Transaction, name: str) -> Iterator[None]:
-        connection, record = transaction.connection, self._result.record
-        handler = self._job.source.handlers.by_name.get(name)
-        timeout = (handler and handler.timeout) or self._around.settings.handler_timeout
-        cut = connection.cutter() if timeout else None
-        thread = threading.current_thread()
-        expiry: Future[TimedOut] | None = Future() if timeout else None
-
-        def on_slow(stack: str) -> None:
-            log_event(logging.WARNING, record, "slow", f"{name} is still running", stack=stack)
-
-        def on_timeout(stack: str) -> None:
-            assert timeout and expiry and cut  # noqa: PT018
-            error = TimedOut(timeout, stack)
-            callbacks: list[Callable[[], object]] = []
-            try:
-                transaction.guard.condemn(f"The handler has timed out: {error}.")
-                log_event(
-                    logging.ERROR, record, "failed", f"{name} timed out: {error}", stack=stack
-                )
-                self._handlers_span.end(Outcome.FAILED, error)
-                cut()
-                if connection.is_cut:
-                    self._rescued = self._rescued or Future()
-                    self._job.on_abandon(thread, self._rescued)
-                    if self._job.plan.due_only:  # a worker will not wait for the thread to run them
-                        callbacks, connection.afterwards[:] = connection.afterwards[:], []
-            finally:
-                expiry.set_result(error)
-            if connection.is_cut:
-                self._rescue_in_scope(name, error, callbacks)
-
-        watch = watchdog.Watch(timeout, telemetry.carried(on_slow), telemetry.carried(on_timeout))
-        try:
-            with watch:
-                yield
-        finally:
-            if watch.expired and expiry:
-                error = expiry.result()  # the other thread has finished with our connection
-                if connection.is_cut:
-                    connection.core.invalidate()
-                raise error
+    def _hand_over(
+        self, transaction: Transaction, name: str, hung: threading.Thread, error: TimedOut
+    ) -> Callable[[], None]:
+        self._rescued = self._rescued or Future()
+        self._job.on_abandon(hung, self._rescued)
+        afterwards = transaction.connection.afterwards
+        callbacks: list[Callable[[], object]] = []
+        if self._job.plan.due_only:  # a worker will not wait for the hung thread to run them
+            callbacks, afterwards[:] = afterwards[:], []
+        return partial(self._rescue, name, error, callbacks)
 
     def _rescue(self, name: str, error: TimedOut, callbacks: list[Callable[[], object]]) -> None:
         """Record the timeout, and run the handlers that come after the one that hangs."""
         around, rescued = self._around, self._rescued
         assert rescued
         self._result.seconds[name] = error.seconds
-        try:
-            with around.contexts.for_thread(), around.database.connect() as connection:
-                connection.afterwards.extend(callbacks)
-                with self._failed_once_free(connection, name, error):
-                    is_over = self._run(connection, self._names[self._names.index(name) + 1 :])
-            if is_over:
-                rescued.set_result(self._result)
-        except BaseException as trouble:
-            log_event(
-                logging.ERROR, self._result.record, "failed", "a timeout went unrecorded", trouble
-            )
-            self._span.end(error=trouble)
-            rescued.set_exception(trouble)
+        with self._in_scope():
+            try:
+                with around.contexts.for_thread(), around.database.connect() as connection:
+                    connection.afterwards.extend(callbacks)
+                    with self._failed_once_free(connection, name, error):
+                        is_over = self._run(connection, self._names[self._names.index(name) + 1 :])
+                if is_over:
+                    rescued.set_result(self._result)
+            except BaseException as trouble:
+                log_event(
+                    logging.ERROR,
+                    self._result.record,
+                    "failed",
+                    "a timeout went unrecorded",
+                    trouble,
+                )
+                self._span.end(error=trouble)
+                rescued.set_exception(trouble)
 
     @contextmanager
     def _failed_once_free(
@@ -228,12 +213,6 @@ class Attempt:
                 if self._result.record is not record or time.monotonic() > deadline:
                     raise
                 time.sleep(0.005)
-
-
-def _lost_a_race(connection: Connection, error: BaseException) -> bool:
-    return outcome_of(error) is Outcome.FAILED and any(
-        map(connection.dialect.lost_a_race, failures.causes(error))
-    )
 
 
 def _log_error(record: Record, name: str, error: BaseException) -> None:

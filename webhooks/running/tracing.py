@@ -45,34 +45,34 @@ class Span:
 _NO_SPAN = nullcontext(Span())
 
 
-def _is_in_use() -> bool:
+def is_in_use() -> bool:
     # An app that has set up tracing has imported this, so no other app pays for the import.
     return "opentelemetry.trace" in sys.modules
 
 
 def delivery(source: str) -> AbstractContextManager[Span]:
-    if not _is_in_use():
+    if not is_in_use():
         return _NO_SPAN
     return _span(f"receive {source}", {"webhooks.source": source})
 
 
 def attempt(record: Record) -> AbstractContextManager[Span]:
     """It is linked to the span that stored the event, unless that is its parent."""
-    if not _is_in_use():
+    if not is_in_use():
         return _NO_SPAN
     origin = None if record.traceparent == traceparent() else record.traceparent
     return _span(f"attempt {record.source}", _attributes(record), origin)
 
 
 def handler(record: Record, name: str) -> AbstractContextManager[Span]:
-    if not _is_in_use():
+    if not is_in_use():
         return _NO_SPAN
     return _span(f"handle {name}", {**_attributes(record), "webhooks.handler": name})
 
 
 def traceparent() -> str | None:
     """The present span's IDs in the W3C's format, with no trace state and no baggage."""
-    if not _is_in_use():
+    if not is_in_use():
         return None
     from opentelemetry import trace
 
@@ -84,7 +84,7 @@ def traceparent() -> str | None:
 
 def carried() -> Callable[[], AbstractContextManager[object]]:
     """Returns a way for another thread to go on under this thread's present span."""
-    if not _is_in_use():
+    if not is_in_use():
         return nullcontext
     from opentelemetry import context
 

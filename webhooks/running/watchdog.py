@@ -5,9 +5,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from types import FrameType
-from typing import Self
+from typing import Protocol, Self
 
 from .failures import is_ours
 
@@ -17,22 +17,20 @@ _TICK = 0.05
 _IDLE_TICKS = 100
 
 
-class Watch:
-    """While it is entered, calls its functions with the stack of the thread that entered it.
+class Watch(ABC):
+    """While it is entered, calls its methods with the stack of the thread that entered it."""
 
-    ``on_timeout`` gets a thread of its own.
-    """
-
-    def __init__(
-        self,
-        timeout: float | None,
-        on_slow: Callable[[str], None],
-        on_timeout: Callable[[str], None],
-    ) -> None:
-        self._timeout, self._on_timeout = timeout, on_timeout
-        self._on_slow: Callable[[str], None] | None = on_slow
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout, self._is_slow = timeout, False
         #: Once the block has ended: whether ``on_timeout`` was started.
         self.expired = False
+
+    @abstractmethod
+    def on_slow(self, stack: str) -> None: ...
+
+    @abstractmethod
+    def on_timeout(self, seconds: float, stack: str) -> None:
+        """It gets a thread of its own."""
 
     def __enter__(self) -> Self:
         self._began, self._thread = time.monotonic(), threading.get_ident()
@@ -46,12 +44,12 @@ class Watch:
     def look(self) -> None:
         age = time.monotonic() - self._began
         if self._timeout is not None and age >= self._timeout:
-            stack = self._stack()
+            found = self._timeout, self._stack()
             if _watchdog.remove(self):
-                threading.Thread(target=self._on_timeout, args=(stack,), daemon=True).start()
-        elif self._on_slow and age >= SLOW_AFTER:
-            tell, self._on_slow = self._on_slow, None
-            tell(self._stack())
+                threading.Thread(target=self.on_timeout, args=found, daemon=True).start()
+        elif age >= SLOW_AFTER and not self._is_slow:
+            self._is_slow = True
+            self.on_slow(self._stack())
 
     def _stack(self) -> str:
         """From where it last left this package."""
@@ -65,25 +63,32 @@ class Watch:
         return "".join(traceback.StackSummary.extract(steps).format())
 
 
-class _Watchdog:
+class Watched(Protocol):
+    def look(self) -> None: ...
+
+
+class Watchdog:
     """Its thread starts when there is something to watch, and ends after a while with nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self.reset()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self._watches: set[Watch] = set()
+        self._watches: set[Watched] = set()
         self._lock = threading.Lock()
         self._is_running = False
 
-    def add(self, watch: Watch) -> None:
+    def add(self, watch: Watched) -> None:
         with self._lock:
             self._watches.add(watch)
             must_start, self._is_running = not self._is_running, True
         if must_start:
-            threading.Thread(target=self._run, name="webhooks-watchdog", daemon=True).start()
+            threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
-    def remove(self, watch: Watch) -> bool:
+    def remove(self, watch: Watched) -> bool:
         """A handler may end just as its time is up. Only the first to ask gets ``True``."""
         with self._lock:
             was_there = watch in self._watches
@@ -103,6 +108,4 @@ class _Watchdog:
                 watch.look()
 
 
-_watchdog = _Watchdog()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_watchdog.reset)
+_watchdog = Watchdog("webhooks-watchdog")
