@@ -105,6 +105,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.drain $(DRAIN_ARGS)
 	$(BIN)/python -m benchmarks.flood $(FLOOD_ARGS)
+	$(BIN)/python -m benchmarks.window $(WINDOW_ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -36,11 +36,15 @@ def serving(app, workers=2, env=None):
 
 
 def signed_request(body: bytes) -> bytes:
-    signature = Stripe().sign(Delivery(body), SECRET).headers["Stripe-Signature"]
+    return raw_request("/webhooks/stripe", Stripe().sign(Delivery(body), SECRET).headers, body)
+
+
+def raw_request(path: str, headers, body: bytes) -> bytes:
+    signature = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     head = (
-        "POST /webhooks/stripe HTTP/1.1\r\nHost: shop.example\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: shop.example\r\n"
         "User-Agent: Stripe/1.0\r\nAccept: */*\r\n"
-        f"Content-Type: application/json; charset=utf-8\r\nStripe-Signature: {signature}\r\n"
+        f"Content-Type: application/json; charset=utf-8\r\n{signature}"
         f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
     )
     return head.encode() + body

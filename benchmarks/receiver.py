@@ -1,9 +1,13 @@
 """The toolkit's app, apart from its rivals so that they run without it loaded."""
 
-from webhooks import Webhooks
+from collections import Counter
+
+import redis
+
+from webhooks import Webhooks, Window
 from webhooks.backfill import StripeEvents
 from webhooks.dashboard import Dashboard
-from webhooks.providers import GoCardless, Stripe
+from webhooks.providers import GoCardless, SendGrid, Stripe
 
 from .host import SECRET, Credit, host
 
@@ -30,4 +34,20 @@ def toolkit(url, defer=False, encrypted=False):
 
     app.register_blueprint(hooks, url_prefix="/webhooks")
     app.register_blueprint(Dashboard(hooks, authorize=lambda: True), url_prefix="/dashboard")
+    return app
+
+
+def opens(url, key, redis_url=None):
+    """With ``redis_url`` it has a window. Its handler never touches the database."""
+    app, db = host(url)
+    hooks = Webhooks(db)
+    window = redis_url and Window(redis.Redis.from_url(redis_url), seconds=3600)
+    source = hooks.source("sendgrid", SendGrid(), secret=key, deduplicate=window or True)
+    counts = Counter()
+
+    @source.on("open")
+    def count(event):
+        counts[event.data["category"][0]] += 1
+
+    app.register_blueprint(hooks, url_prefix="/webhooks")
     return app

@@ -1,10 +1,14 @@
 """What the toolkit is measured against. Each is an app factory for gunicorn."""
 
+import base64
 import hmac
 import time
 
 import sqlalchemy as sa
 import stripe
+from cryptography.hazmat.primitives.asymmetric.ec import ECDSA
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import load_der_public_key
 from flask import Flask, abort, request
 
 from .host import SECRET, Credit, SeenEvent, host
@@ -48,6 +52,20 @@ def floor(url):
         expected = hmac.digest(SECRET.encode(), message, "sha256").hex()
         if not hmac.compare_digest(expected, items["v1"]) or time.time() - int(items["t"]) > 300:
             abort(400)
+        return ""
+
+    return app
+
+
+def opens_floor(key):
+    """The same for SendGrid."""
+    app, public_key = Flask("receiver"), load_der_public_key(base64.b64decode(key))
+
+    @app.post("/webhooks/sendgrid")
+    def receive():
+        signature = base64.b64decode(request.headers["X-Twilio-Email-Event-Webhook-Signature"])
+        stamp = request.headers["X-Twilio-Email-Event-Webhook-Timestamp"]
+        public_key.verify(signature, stamp.encode() + request.get_data(), ECDSA(SHA256()))
         return ""
 
     return app

@@ -13,6 +13,7 @@ from .errors import (
 from .model.events import Event, StoredEvent
 from .running.source import Source
 from .store.schema import include_object
+from .store.window import Window
 
 __all__ = [
     "ConfigurationError",
@@ -26,5 +27,6 @@ __all__ = [
     "StoredEvent",
     "Webhooks",
     "WebhooksError",
+    "Window",
     "include_object",
 ]

@@ -27,10 +27,11 @@ from .receiving.keeping import check_keepable
 from .running.around import Around, Arounds
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
 from .running.source import References, SecretOfTenant, Secrets, Source
-from .running.source_options import check_options
+from .running.source_options import check_options, window_of
 from .runtime import Runtime, route_of, runtimes
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
+from .store.window import Window
 from .web import endpoint
 from .web.answers import problem, response
 from .web.idempotent import Guard
@@ -72,7 +73,7 @@ class Webhooks(Blueprint):
         url: str | None = None,
         tenant: Callable[[Event], str | int | None] | None = None,
         accept: Callable[[Event], object] | None = None,
-        deduplicate: bool = True,
+        deduplicate: bool | Window = True,
         on_conflict: Literal["reject", "acknowledge"] | None = None,
         defer: bool | Callable[[str], object] = False,
         backfill: Lister | None = None,
@@ -92,7 +93,8 @@ class Webhooks(Blueprint):
             Default: ``WEBHOOKS_<NAME>_URL``, else the request's.
         :param tenant: A function of the event, where one URL and secret serve many accounts.
         :param accept: A function of the event. False stores it as ``discarded``.
-        :param deduplicate: ``False`` stores each delivery under an ID of its own.
+        :param deduplicate: ``False`` stores each delivery under an ID of its own. A
+            :class:`Window` remembers events in Redis, and stores only those that fail.
         :param on_conflict: For a known ID with other content: ``"reject"`` answers 422 and
             ``"acknowledge"`` 200. Default: the provider's.
         :param defer: ``True`` stores the event, answers 200 and leaves its handlers to
@@ -120,7 +122,8 @@ class Webhooks(Blueprint):
         if name in self._sources:
             raise ConfigurationError(f"There is already a source named {name!r}.")
         redact = field_names(redact)
-        check_keepable(keep_refused, provider, deduplicate=deduplicate, redacts=bool(redact))
+        window = window_of(deduplicate, defer=defer, backfill=backfill, keep_refused=keep_refused)
+        check_keepable(keep_refused, provider, deduplicate=bool(deduplicate), redacts=bool(redact))
         if expect_every is not None:
             expect_every = timedelta(seconds=seconds_above_zero(expect_every, "expect_every="))
         source = Source(
@@ -131,7 +134,8 @@ class Webhooks(Blueprint):
             url=url,
             tenant=tenant,
             accept=accept,
-            deduplicate=deduplicate,
+            deduplicate=bool(deduplicate),
+            window=window,
             on_conflict=on_conflict or provider.on_conflict,
             defer=defer,
             backfill=backfill,

@@ -127,6 +127,9 @@ def reset(app: Flask) -> None:
             runtime.tally.forget()
             with runtime.database.connect() as connection:
                 forget_everything(connection, list(runtime.sources))
+            for source in runtime.sources.values():
+                if source.window:
+                    source.window.forget(source.name)
 
 
 @sa.event.listens_for(Session, "after_transaction_create")

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     CONFLICT = auto()
     REFUSING = auto()
     SILENT = auto()
+    WINDOW = auto()
     BACKFILL = auto()
     UNINDEXED = auto()
     UNPRUNED = auto()
@@ -43,7 +44,7 @@ class Finding:
     @property
     def quotes_others(self) -> bool:
         """Whether ``problem`` holds text from outside, whose backticks mean nothing."""
-        return self.kind in (Kind.UNREADABLE, Kind.HUNG, Kind.BACKFILL)
+        return self.kind in (Kind.UNREADABLE, Kind.HUNG, Kind.WINDOW, Kind.BACKFILL)
 
     def __str__(self) -> str:
         text = f"{self.problem} {self.advice}".rstrip()

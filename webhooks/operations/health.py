@@ -8,6 +8,7 @@ from ..model.records import FINISHED, Record, State, now
 from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.text import counted, span
+from ..running.source import Source
 from ..store import counts, due, events, kept_refusals, removal
 from ..store.connection import Connection
 from ..store.database import Database
@@ -30,6 +31,16 @@ def findings(
             advice = "Run `flask webhooks work`, or `prune` on a schedule."
             found.append(Finding(Kind.UNPRUNED, None, "Pruning is overdue.", advice))
     return found
+
+
+def of_windows(sources: Sequence[Source]) -> list[Finding]:
+    advice = "Until it is back, every event is stored, and a repeat of an earlier one runs again."
+    problems = {window: window.problem() for window in {it.window for it in sources} if window}
+    return [
+        Finding(Kind.WINDOW, source.name, f"Redis cannot be used ({problem}).", advice)
+        for source in sources
+        if source.window and (problem := problems[source.window])
+    ]
 
 
 def _unfinished(connection: Connection, source: str, cap: int | None) -> Iterator[Finding]:

@@ -10,8 +10,9 @@ from ..model.records import Origin, Record, Selection, State
 from ..model.verdicts import Report, Verdict
 from ..providers.kit.base import MissingEventHeader
 from ..receiving.arrivals import Arrival, arrivals_in
+from ..receiving.conflicts import is_conflict
 from ..receiving.former_ids import under_stored_ids
-from ..receiving.inbox import Inbox, is_conflict
+from ..receiving.inbox import Inbox
 from ..running.plans import Plan
 from ..running.source import Source
 from ..store import removal, search

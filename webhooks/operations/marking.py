@@ -128,6 +128,8 @@ def _may_run(stored: Glance | Record) -> bool:
 def _source_problem(source: Source) -> str | None:
     if not source.deduplicate:
         return "has deduplicate=False, so it runs every delivery, marked or not."
+    if source.window:
+        return "has a Window, so its deliveries are not looked up in the table, marked or not."
     if (form := id_form(source.provider)) and not form.pattern:
         return (
             f"takes {form.description} for its ID, so no ID from another system would match. "

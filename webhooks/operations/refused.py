@@ -12,8 +12,9 @@ from ..model.refusals import KeptRequest
 from ..model.verdicts import Report, Verdict
 from ..providers.kit.base import Delivery
 from ..receiving.arrivals import Arrival, arrivals_in
+from ..receiving.conflicts import is_conflict
 from ..receiving.former_ids import under_stored_ids
-from ..receiving.inbox import Inbox, is_conflict
+from ..receiving.inbox import Inbox
 from ..receiving.verification import bind_token, check_signature, tenant_url, verify
 from ..running.plans import replay_plan
 from ..running.source import Source

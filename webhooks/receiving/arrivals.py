@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -28,6 +29,7 @@ from ..providers.kit.corrected_types import CorrectedTypes
 from ..providers.kit.payloads import as_text, payload_digest
 from ..providers.kit.unsigned_details import UnsignedDetails
 from ..running import tracing
+from ..running.jobs import Contexts
 from ..running.source import Source
 
 MAX_ID_LENGTH = 1024
@@ -57,11 +59,16 @@ class Arrival:
     #: From an export: the state that it keeps, and whether its payload was gone already.
     finished_as: State | None = None
     pruned: bool = False
+    #: For the events of a batch, which would each work these out again.
+    _storable_headers: Callable[[], dict[str, str]] | None = None
+    _payload_text: str | None = None
     _first: Record | None = None
 
     def record(self, *, as_arrived: bool = False) -> Record:
         """Redacted, unless ``as_arrived``. That one must never be stored or shown."""
-        parsed, headers = self.parsed if as_arrived else self._redacted(), storable(self.headers())
+        parsed = self.parsed if as_arrived else self._redacted()
+        headers = self._storable_headers() if self._storable_headers else storable(self.headers())
+        text = self._payload_text if parsed is self.parsed else None
         return Record(
             key=self.key,
             source=self.source.name,
@@ -73,9 +80,14 @@ class Arrival:
             received_at=self.received_at,
             defect=self.defect,
             origin=self.origin,
-            content=None if self.pruned else Content(_serialise(parsed.payload), headers),
+            content=None if self.pruned else Content(text or _serialise(parsed.payload), headers),
             pruned=self.pruned,
         )
+
+    def prepare(self, contexts: Contexts, *, is_alone: bool) -> None:
+        """Make the first record. In a batch, what ``accept`` sets on ``flask.g`` is undone."""
+        with nullcontext() if is_alone or not self.source.accept else contexts.on_a_copy():
+            self.first_record()
 
     def first_record(self) -> Record:
         """The record as it is stored on first sight. ``accept`` is asked once."""
@@ -116,7 +128,12 @@ class Arrival:
     def portable(self) -> Self:
         """A copy for a temporary file: redacted, and without its source, which cannot be saved."""
         return replace(
-            self, source=cast(Source, None), parsed=self._redacted(), headers=self.headers().copy
+            self,
+            source=cast(Source, None),
+            parsed=self._redacted(),
+            headers=self.headers().copy,
+            _storable_headers=None,
+            _payload_text=None,
         )
 
     def _redacted(self) -> ParsedEvent:
@@ -132,19 +149,22 @@ def arrivals_in(
     elements = _parse(source.provider, delivery)
     received_at = datetime.fromtimestamp(delivery.now, UTC)
 
-    def headers() -> dict[str, str]:
-        return without_credentials(delivery.headers, source.provider, secrets)
-
-    arrivals = []
+    headers: Callable[[], dict[str, str]]
+    headers = partial(without_credentials, delivery.headers, source.provider, secrets)
+    arrivals, storable_headers = [], None
+    if is_batch := len(elements) > 1:
+        plain = headers()
+        headers, storable_headers = plain.copy, storable(plain).copy
     for index, element in enumerate(elements):
         # A microsecond apart, so that the order of arrival keeps the batch's order.
         moment = received_at + timedelta(microseconds=index)
         try:
-            if len(elements) > 1:
-                _serialise(element.payload)  # if this fails, only this element is set aside
+            # If this fails, only this element is set aside.
+            text = _serialise(element.payload) if is_batch else None
             each = arrival(source, element, tenant, moment, headers)
+            each._storable_headers, each._payload_text = storable_headers, text
         except NotAnEvent as error:
-            if len(elements) == 1:
+            if not is_batch:
                 raise
             kept = element.payload
             if _nesting(kept) > MAX_NESTING:
@@ -197,11 +217,11 @@ def _digest_of(parsed: ParsedEvent, provider: Provider) -> str:
 def without_credentials(
     headers: Mapping[str, str], provider: Provider, secrets: Sequence[Secret[str]] = ()
 ) -> dict[str, str]:
+    named = {name.title() for name in provider.credential_header_names}
     return {
         name: value
         for name, value in headers.items()
-        if name.title() not in map(str.title, provider.credential_header_names)
-        and not is_credential(name, value, secrets)
+        if name.title() not in named and not is_credential(name, value, secrets)
     }
 
 

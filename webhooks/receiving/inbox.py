@@ -1,55 +1,39 @@
 """Taking in verified events: store them, tell duplicates from conflicts, run what is new."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
 
 from ..errors import InProgress, Unavailable, Unreadable
 from ..model.logs import fields, log, log_event
 from ..model.records import (
     FINISHED,
-    UNCOMPARED,
     UNFINISHED,
     WAITING,
     Glance,
     Origin,
-    Outcome,
-    Record,
     State,
     now,
 )
-from ..model.redaction import comparable
 from ..model.verdicts import Verdict
-from ..providers.kit.unsigned_details import UnsignedDetails
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Globals, Job
 from ..running.notify import Notifier
 from ..running.plans import REDELIVERY
 from ..running.replying import Render, Replying
 from ..running.transitions import Result
-from ..store import events, removal, replies
+from ..store import events, replies
 from ..store.connection import Connection
 from ..store.database import Database
 from ..store.holding import HeldConnection
 from .arrivals import Arrival
+from .conflicts import keep_if_conflict
 from .former_ids import under_stored_ids
+from .receipts import Receipt, receipt_of
+from .windowed import Windowed
 
 _VANISHED = "the event was pruned while it was being delivered"
-
-
-class Receipt(NamedTuple):
-    """A verdict on a delivered event. It has no record, because a duplicate reads none."""
-
-    verdict: Verdict
-    #: ``None`` for a conflict, and while someone else has the event.
-    state: State | None = None
-    retry_after: float | None = None
-    #: A file has given it to one handler, and the others have yet to see it.
-    is_partial: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,14 +44,24 @@ class Inbox:
     dispatcher: Dispatcher
 
     def receive(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
-        """A receipt for each. What it calls accepted or duplicate has been durably committed."""
+        """A receipt for each. What it calls accepted or duplicate has been durably committed.
+
+        With a window, that may be its handlers' writes alone.
+        """
         if not arrivals:
             return []
-        arrivals = under_stored_ids(self.database, arrivals)
+        if (window := arrivals[0].source.window) is None:
+            arrivals = under_stored_ids(self.database, arrivals)
+            return self._conclude(arrivals, self._receive_in_table(arrivals))
+        found = Windowed(window, self.dispatcher).receive(arrivals)
+        left = [arrival for arrival, it in zip(arrivals, found, strict=True) if it is None]
+        stored = iter(self._receive_in_table(under_stored_ids(self.database, left)) if left else ())
+        return self._conclude(arrivals, [receipt or next(stored) for receipt in found])
+
+    def _receive_in_table(self, arrivals: Sequence[Arrival]) -> list[Receipt]:
         with HeldConnection(self.database) as held:
             admitted = self._admit(held, arrivals, may_run=len(arrivals) == 1)
-            receipts = list(self._settle(held, arrivals, admitted))
-        return self._conclude(arrivals, receipts)
+            return list(self._settle(held, arrivals, admitted))
 
     def _conclude(self, arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Receipt]:
         for arrival, receipt in zip(arrivals, receipts, strict=True):
@@ -116,9 +110,7 @@ class Inbox:
             if arrival.key not in seen and new.setdefault(arrival.key, arrival) is arrival:
                 if arrival.source.accept:
                     held.release()  # it may query the database
-                shares_g = arrival.source.accept and len(arrivals) > 1
-                with self.dispatcher.contexts.on_a_copy() if shares_g else nullcontext():
-                    arrival.first_record()
+                arrival.prepare(self.dispatcher.contexts, is_alone=len(arrivals) == 1)
         stored = self._store(held.get(), list(new.values()), may_run) if new else {}
         if beaten_to_it := [key for key in new if key not in stored]:
             seen |= events.glances(held.get(), beaten_to_it)
@@ -130,7 +122,7 @@ class Inbox:
                 )
             elif arrival.key not in seen:
                 raise Unavailable(_VANISHED)
-            elif self._keep_if_conflict(held.get(), arrival, seen[arrival.key]):
+            elif keep_if_conflict(held.get(), self._notifier, arrival, seen[arrival.key]):
                 receipt = Receipt(Verdict.CONFLICT)
             receipts.append(receipt or _duplicate(seen[arrival.key]))
         return receipts
@@ -185,7 +177,7 @@ class Inbox:
                 result = self.dispatcher.first_attempt(connection, only.source, only.first_record())
             except InProgress:
                 return {only.key: self._busy(connection, only)}
-            return {only.key: _receipt(result)} if result else {}
+            return {only.key: receipt_of(result)} if result else {}
         # The caller is about to run these. A worker steps in only if it does not.
         head_start = now() + self.dispatcher.settings.wait_after(1)
         for position, arrival in enumerate(inline):
@@ -217,19 +209,6 @@ class Inbox:
                 yield settled[arrival.key]
                 settled[arrival.key] = settled[arrival.key]._replace(verdict=Verdict.DUPLICATE)
 
-    def _keep_if_conflict(self, connection: Connection, arrival: Arrival, seen: Glance) -> bool:
-        if not is_conflict(connection, arrival, seen):
-            return False
-        record = arrival.conflict_record(seen.digest)
-        events.add(connection, record)
-        # `erase` may have come in between, and looked for conflicts before this one was stored.
-        latest = events.glances(connection, [arrival.key]).get(arrival.key)
-        if latest and latest.erased:
-            removal.drop_conflict(connection, record.key)
-            return False
-        self._notifier.conflict(connection, arrival.source, record)
-        return True
-
     def _resume(
         self, held: HeldConnection, unfinished: list[tuple[Arrival, Receipt]], g: Globals
     ) -> Iterator[tuple[str, Receipt]]:
@@ -257,13 +236,13 @@ class Inbox:
             elif not result.ran and result.record.state in FINISHED:
                 yield arrival.key, Receipt(Verdict.DUPLICATE, result.record.state)
             else:
-                yield arrival.key, _receipt(result)
+                yield arrival.key, receipt_of(result)
         if unreadable:
             raise unreadable
 
     def _busy(self, connection: Connection, arrival: Arrival) -> Receipt:
         seen = events.glances(connection, [arrival.key]).get(arrival.key)
-        if seen and self._keep_if_conflict(connection, arrival, seen):
+        if seen and keep_if_conflict(connection, self._notifier, arrival, seen):
             return Receipt(Verdict.CONFLICT)
         duplicate = seen and _duplicate(seen)
         if duplicate and not _needs_running(arrival, duplicate):
@@ -302,44 +281,3 @@ def _enqueue(arrivals: Sequence[Arrival], receipts: list[Receipt]) -> list[Recei
             log.exception("%s event %r: the defer function raised", source, event_id, extra=extra)
             return [*receipts, Receipt(Verdict.NOT_QUEUED)]
     return receipts
-
-
-def is_conflict(connection: Connection, arrival: Arrival, seen: Glance | Record) -> bool:
-    """Whether ``arrival`` has other content than the event that is stored under its key."""
-    if seen.erased or seen.origin in UNCOMPARED or arrival.origin in UNCOMPARED:
-        return False
-    if seen.digest == arrival.digest:
-        return bool(arrival.unsigned_details()) and _has_new_details(connection, arrival)
-    return not _provider_sees_no_difference(connection, arrival)
-
-
-def _has_new_details(connection: Connection, arrival: Arrival) -> bool:
-    provider, first = arrival.source.provider, events.load(connection, arrival.key)
-    assert isinstance(provider, UnsignedDetails)
-    if first is None:
-        return False
-    if first.content is None:  # pruned, so only the time is left to compare
-        return first.occurred_at != arrival.parsed.occurred_at
-    payloads = comparable(json.loads(first.content.payload), arrival.parsed.payload)
-    stored, arrived = map(provider.unsigned_details, payloads)
-    return any(stored.get(name) != value for name, value in arrived.items())
-
-
-def _provider_sees_no_difference(connection: Connection, arrival: Arrival) -> bool:
-    first = events.load(connection, arrival.key)
-    if not (first and first.content and first.type == arrival.parsed.type):
-        return False
-    provider = arrival.source.provider
-    return provider.has_equivalent_content(
-        *comparable(json.loads(first.content.payload), arrival.parsed.payload)
-    )
-
-
-def _receipt(result: Result) -> Receipt:
-    state = result.record.state
-    if errors := result.raised(Outcome.FAILED):
-        is_outage = any(isinstance(error, Unavailable) for error in errors)
-        return Receipt(Verdict.UNAVAILABLE if is_outage else Verdict.FAILED, state)
-    if result.raised(Outcome.RETRY):
-        return Receipt(Verdict.NOT_YET, state, result.retry_after)
-    return Receipt(Verdict.ACCEPTED, state)

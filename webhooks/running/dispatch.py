@@ -1,7 +1,7 @@
 """Deciding whether an event runs. Deliveries, workers, replays and the dashboard all come here."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -20,6 +20,7 @@ from .jobs import Job, Opening
 from .plans import REDELIVERY, Plan
 from .source import Source
 from .transitions import Result
+from .unstored import UnstoredAttempt
 
 # Where locks end with a commit, an attempt holds none between being counted and its first
 # handler. Others stay out for this long after it starts, or each would count an attempt.
@@ -84,6 +85,23 @@ class Dispatcher:
             self.notifier.stored(connection, source, record)
             job, opening = Job(source, record.key, REDELIVERY), Opening(record, [*record.handlers])
             return Attempt(self._around, job, opening).run(connection)
+
+    def run_unstored(
+        self, held: HeldConnection, job: Job, record: Record, on_stored: Callable[[], None]
+    ) -> Result:
+        """Run a new event that a window remembers. It is stored only if a handler fails."""
+        with sentry.isolated(), self.contexts.for_event(job.g):
+            try:
+                connection = held.get()
+                if record.state is not State.PENDING:
+                    self.notifier.unstored(connection, job.source, record)
+                    return Result(record)
+                transitions.open_attempt(record, self.settings)
+                self.notifier.unstored(connection, job.source, record)
+                opening = Opening(record, [*record.handlers])
+                return UnstoredAttempt(self._around, job, opening, on_stored).run(connection)
+            finally:
+                held.end_event()
 
     def requeue_each(
         self, held: HeldConnection, jobs: Iterable[Job]

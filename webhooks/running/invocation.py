@@ -46,7 +46,7 @@ def _call_unless_skipped(
     keep_keys: timedelta,
     force: bool,
 ) -> Outcome:
-    connection, name, owner = transaction.connection, handler.name, (record.source, record.tenant)
+    name, owner = handler.name, (record.source, record.tenant)
 
     def key_from(function: KeyOfEvent | None, option: str) -> str | None:
         value = function(event) if function else None
@@ -63,18 +63,18 @@ def _call_unless_skipped(
     if resource is not None:
         latest = Key(KeyKind.LATEST, (*owner, resource), keep_keys)
         if rank is not None:
-            is_newest = ordering.advance_by_rank(connection, latest, record, rank)
+            is_newest = ordering.advance_by_rank(transaction.connection, latest, record, rank)
         else:
             if record.occurred_at is None:
                 ordering.warn_of_no_order(source.handlers, name, record)
-            is_newest = ordering.advance_by_time(connection, latest, record)
+            is_newest = ordering.advance_by_time(transaction.connection, latest, record)
         if not is_newest:
             return Outcome.STALE
     if intent is not None:
         once = Key(KeyKind.INTENT, (*owner, name, intent), keep_keys)
-        if once.hold(connection) is not None and not force:
+        if once.hold(transaction.connection) is not None and not force:
             return Outcome.REPEAT
-        once.keep(connection, record.key.encode())
+        once.keep(transaction.connection, record.key.encode())
         event = replace(event, _intent=intent)
     require_finished(handler.function(event), f"handler {name!r}")
     return Outcome.SUCCEEDED

@@ -38,6 +38,11 @@ class Notifier:
                 connection, signals.event_dead, source, lambda: record, errors={}, seconds={}
             )
 
+    def unstored(self, connection: Connection, source: Source, record: Record) -> None:
+        if record.started_at is None:
+            log_event(logging.INFO, record, record.state.value, f"{record.state}, and not stored")
+        self._about(connection, signals.event_received, source, lambda: record)
+
     def attempted(self, connection: Connection, source: Source, result: Result) -> None:
         record, state = result.record, result.record.state
         level = logging.ERROR if state is State.DEAD else logging.INFO

@@ -18,6 +18,7 @@ from ..model.settings import seconds_above_zero
 from ..model.typed import Model
 from ..providers.kit.base import Provider
 from ..providers.kit.corrected_types import CorrectedTypes
+from ..store.window import WindowKeys
 from .around import Arounds
 
 Secrets = str | Sequence[str]
@@ -41,6 +42,7 @@ class Source:
     tenant: Callable[[Event], str | int | None] | None
     accept: Callable[[Event], object] | None
     deduplicate: bool
+    window: WindowKeys | None = None
     on_conflict: Literal["reject", "acknowledge"]
     defer: bool | Callable[[str], object]
     #: An ``operations.listing.Lister``, or ``None``.

@@ -1,4 +1,4 @@
-"""OpenTelemetry's spans. All of it does nothing unless the app has imported OpenTelemetry."""
+"""OpenTelemetry's spans. All of it does nothing unless the app has set a tracer provider."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -47,7 +47,10 @@ _NO_SPAN = nullcontext(Span())
 
 def is_in_use() -> bool:
     # An app that has set up tracing has imported this, so no other app pays for the import.
-    return "opentelemetry.trace" in sys.modules
+    module = sys.modules.get("opentelemetry.trace")
+    # Libraries such as redis-py import it too. Until a provider is set, spans go nowhere.
+    get_provider = getattr(module, "get_tracer_provider", None)
+    return get_provider is not None and type(get_provider()).__name__ != "ProxyTracerProvider"
 
 
 def delivery(source: str) -> AbstractContextManager[Span]:

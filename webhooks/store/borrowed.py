@@ -52,6 +52,9 @@ class BorrowedDatabase(Database):
         with self.turn:
             super().commit_open_session()
 
+    def connect_lazily(self) -> AbstractContextManager[Connection]:
+        return self.connect()
+
     def migrate(self) -> None:
         return self._outside.migrate() if self._outside else super().migrate()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -22,6 +22,9 @@ _SECONDS_FOR_A_BUSY_KEY = 1
 
 
 class Connection:
+    #: Whether it has been taken from the pool. Only a :class:`LazyConnection` starts without.
+    is_taken = True
+
     def __init__(self, core: sa.Connection, dialect: Dialect, keyring: Keyring) -> None:
         self.core = core
         self.dialect = dialect
@@ -41,6 +44,9 @@ class Connection:
         self._turn = ExitStack()
         self._held: set[str] = set()
         self._held_for_transaction: list[str] = []
+
+    def take(self) -> None:
+        """Call this before the first use of a connection that may be lazy."""
 
     def read(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
@@ -250,6 +256,20 @@ class Connection:
         if key in self._held:
             self._held.discard(key)
             self.dialect.unlock(self.core, key)
+
+
+class LazyConnection(Connection):
+    """For work that may never need the database. It has no ``core`` until it is taken."""
+
+    def __init__(
+        self, from_pool: Callable[[], sa.Connection], dialect: Dialect, keyring: Keyring
+    ) -> None:
+        super().__init__(cast(sa.Connection, None), dialect, keyring)
+        self._from_pool, self.is_taken = from_pool, False
+
+    def take(self) -> None:
+        if not self.is_taken:
+            self.core, self.is_taken = self._from_pool(), True
 
 
 class AppsConnection(Connection):

@@ -1,7 +1,7 @@
 """The user's database: connections to our tables, and transactions for users' code."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -10,7 +10,7 @@ from ..errors import ConfigurationError, Unavailable
 from ..model.logs import log
 from . import listeners, schema
 from .activity import activity_of, holds_writes
-from .connection import AppsConnection, Connection
+from .connection import AppsConnection, Connection, LazyConnection
 from .dialects import Dialect, Scope, Standing, describe, dialect_of
 from .encryption import NO_KEYS, Keyring
 from .private import connections_of, take_from
@@ -78,6 +78,11 @@ class Database:
         self.commit_open_session()
         return self._pooled()
 
+    def connect_lazily(self) -> AbstractContextManager[Connection]:
+        """As :meth:`connect`, but the pool is asked only if the connection is taken."""
+        self.commit_open_session()
+        return self._lazy()
+
     def connect_beside_session(self) -> AbstractContextManager[Connection]:
         """As :meth:`connect`, for a thread of our own, which has no app context and no Session."""
         return self._pooled()
@@ -143,18 +148,18 @@ class Database:
         """One real commit for the block. It must end its use of the Session before it leaves."""
         inside = False
         try:
-            with connection.transaction(for_users=True):
-                transaction = Transaction(self.sessions, connection, self._bystander)
-                listeners.watch_session(self.sessions, transaction.session)
-                with transaction.joined():
-                    inside = True
-                    yield transaction
-                    inside = False
+            transaction = Transaction(self.sessions, connection, self._bystander)
+            listeners.watch_session(self.sessions, transaction.session)
+            with transaction.real, transaction.joined():
+                inside = True
+                yield transaction
+                inside = False
         except BaseException as error:
             # An outage is not the fault of the code that it interrupts.
             outage = not inside and isinstance(error, sa.exc.OperationalError)
-            outage |= connection.core.invalidated
-            _go_home_or_close(connection)
+            if connection.is_taken:
+                outage |= connection.core.invalidated
+                _go_home_or_close(connection)
             if outage and isinstance(error, Exception):
                 raise Unavailable(f"the database is unavailable: {describe(error)}") from error
             raise
@@ -190,6 +195,18 @@ class Database:
         self._check_schema(self.dialect.connect)
         with self._finishing() as afterwards, self.dialect.connect() as core:
             connection = Connection(core, self.dialect, self.keyring)
+            connection.afterwards = afterwards
+            yield connection
+
+    @contextmanager
+    def _lazy(self) -> Iterator[Connection]:
+        with self._finishing() as afterwards, ExitStack() as stack:
+
+            def from_pool() -> sa.Connection:
+                self._check_schema(self.dialect.connect)
+                return stack.enter_context(self.dialect.connect())
+
+            connection = LazyConnection(from_pool, self.dialect, self.keyring)
             connection.afterwards = afterwards
             yield connection
 

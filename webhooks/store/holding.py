@@ -10,8 +10,9 @@ from .database import Database
 class HeldConnection:
     """Taken from the pool when it is first needed, and again after each release."""
 
-    def __init__(self, database: Database, *, background: bool = False) -> None:
-        self._database, self._background = database, background
+    def __init__(self, database: Database, *, background: bool = False, lazy: bool = False) -> None:
+        self._connect = database.connect_lazily if lazy else database.connect
+        self._background = background
         self._stack = ExitStack()
         self._connection: Connection | None = None
 
@@ -24,7 +25,7 @@ class HeldConnection:
 
     def get(self) -> Connection:
         if self._connection is None:
-            self._connection = self._stack.enter_context(self._database.connect())
+            self._connection = self._stack.enter_context(self._connect())
             self._connection.background = self._background
         return self._connection
 
@@ -34,5 +35,6 @@ class HeldConnection:
 
     def end_event(self) -> None:
         """An event's callbacks and signals must not wait for the next event."""
-        if self._connection and (self._connection.afterwards or self._connection.core.invalidated):
+        it = self._connection
+        if it and (it.afterwards or (it.is_taken and it.core.invalidated)):
             self.release()

@@ -5,7 +5,7 @@ we commit for real, together with our record of what ran.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -34,10 +34,12 @@ class Transaction:
         self, sessions: Sessions, connection: Connection, bystander: Sessions | None
     ) -> None:
         """``bystander`` is the app's extension, if it is not what users' code is meant to use."""
-        self.connection = connection
+        self._connection = connection
         self.sessions = sessions
         self.session = sessions.get()
-        self.guard = Guard(sessions, connection)
+        #: Holds the database's own transaction once that has begun. Leaving it commits.
+        self.real = ExitStack()
+        self._guard: Guard | None = None
         #: True for a view, whose uncommitted writes are dropped. A handler's are always kept.
         self.keeps_only_commits = False
         self.is_joined = False
@@ -49,6 +51,33 @@ class Transaction:
         #: The savepoints that hold back the commits of the work of ``once()``.
         self._holding_back: set[SessionTransaction] = set()
         self._bystander = None if _has_writes(bystander) else bystander
+
+    @property
+    def connection(self) -> Connection:
+        """On a lazy connection, the real transaction begins when this is first used."""
+        if self._guard is None:
+            self._begin_for_real()
+        return self._connection
+
+    @property
+    def guard(self) -> Guard:
+        return self._guard or self._begin_for_real()
+
+    def _begin_for_real(self) -> Guard:
+        connection = self._connection
+        token = _current.set(None)  # these statements are ours, and must not meet the guard
+        try:
+            connection.take()
+            self.real.enter_context(connection.transaction(for_users=True))
+        finally:
+            _current.reset(token)
+        # A second Session on this connection must not see our savepoint. It would add one of its
+        # own, and lose its writes when it is closed.
+        self.real.enter_context(
+            _shadowed(connection.core, in_nested_transaction=self._is_in_users_savepoint)
+        )
+        self._guard = Guard(self.sessions, connection)
+        return self._guard
 
     def after_commit(self, function: Callable[[], object]) -> None:
         within = self.session.get_nested_transaction() or self.session.get_transaction()
@@ -140,8 +169,10 @@ class Transaction:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """In the block, the Session works inside this transaction."""
-        session, core = self.session, self.connection.core
+        """In the block, the Session works inside this transaction. Enter ``real`` first."""
+        if self._connection.is_taken:
+            self._begin_for_real()
+        session = self.session
         usual_mode = session.join_transaction_mode
         if session.in_transaction():
             session.commit()
@@ -151,14 +182,9 @@ class Transaction:
         close, reset = partial(self._close, "close"), partial(self._close, "reset")
         token, self.is_joined = _current.set(self), True
         try:
-            with (
-                # `get_bind`, because Flask-SQLAlchemy's Session ignores `bind`.
-                _shadowed(
-                    session, get_bind=self._binder(), begin=self._begin, close=close, reset=reset
-                ),
-                # A second Session on this connection must not see our savepoint. It would add one
-                # of its own, and lose its writes when it is closed.
-                _shadowed(core, in_nested_transaction=self._is_in_users_savepoint),
+            # `get_bind`, because Flask-SQLAlchemy's Session ignores `bind`.
+            with _shadowed(
+                session, get_bind=self._binder(), begin=self._begin, close=close, reset=reset
             ):
                 yield
         except BaseException:
@@ -178,8 +204,8 @@ class Transaction:
         return innermost is not None and innermost not in self._holding_back
 
     def _binder(self) -> Callable[..., sa.Engine | sa.Connection]:
-        usual_bind, core = self.session.get_bind, self.connection.core
-        last: sa.Engine | sa.Connection = core.engine
+        usual_bind = self.session.get_bind
+        last: sa.Engine | sa.Connection | None = None
 
         def get_bind(*args: Any, **kwargs: Any) -> sa.Engine | sa.Connection:
             nonlocal last
@@ -187,7 +213,8 @@ class Transaction:
             is_apps_own = isinstance(bind, sa.Connection) and bind is not self.sessions.lent
             if is_apps_own or not self.sessions.is_ours(bind):
                 return bind
-            if bind is not last:  # such as a copy of the engine with a tenant's schema map
+            core = self.connection.core
+            if bind is not (last or core.engine):  # such as a copy with a tenant's schema map
                 replace_options(core, bind.get_execution_options())
                 last = bind
             return core
@@ -219,7 +246,8 @@ class Transaction:
         getattr(type(session), method)(session)
 
     def _check_intact(self) -> None:
-        self.guard.check()
+        if self._guard:
+            self._guard.check()
         if self.sessions.is_displaced():
             raise self.guard.condemn(
                 "db.session was replaced by one that is bound to a connection, so its writes would "
@@ -229,8 +257,9 @@ class Transaction:
             raise RuntimeError("The session was removed in the middle of its transaction.")
 
     def _hand_back(self) -> None:
-        self.guard.check_can_commit()
-        self.connection.go_home()
+        if self._guard:
+            self._guard.check_can_commit()
+            self._connection.go_home()
 
 
 def _has_writes(sessions: Sessions | None) -> bool:

@@ -10,7 +10,7 @@ from flask import Response
 from ..model.records import WAITING
 from ..model.verdicts import Verdict
 from ..providers.kit.base import Answer
-from ..receiving.inbox import Receipt
+from ..receiving.receipts import Receipt
 
 REPLAYED = {"Idempotent-Replayed": "true"}
 # A batch gets the first of these that any of its events has.

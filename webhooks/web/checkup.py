@@ -16,6 +16,7 @@ def findings(runtime: Runtime, sources: Sequence[str], cap: int | None = None) -
     """With ``cap``, counts stop at that number, and the time does not grow with the table."""
     found = [Finding(Kind.SETUP, None, problem) for problem in runtime.settings.problems()]
     found += _missing_exemptions(runtime)
+    found += health.of_windows([runtime.sources[name] for name in sources])
     try:
         database, settings = runtime.database, runtime.settings
         found += health.findings(database, settings, sources, cap)

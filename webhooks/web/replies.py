@@ -10,7 +10,8 @@ from ..model.records import Outcome
 from ..model.refusals import Cause
 from ..providers.kit.base import Answer
 from ..receiving.arrivals import Arrival
-from ..receiving.inbox import Inbox, Receipt
+from ..receiving.inbox import Inbox
+from ..receiving.receipts import Receipt
 from ..running.failures import outcome_of
 from ..running.notify import send
 from ..running.replying import NotFinal

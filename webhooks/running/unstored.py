@@ -1,0 +1,58 @@
+"""The first attempt at an event that is stored only if a handler fails."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from ..model.records import Record
+from ..store import events
+from ..store.connection import Connection
+from ..store.transaction import Transaction
+from .attempt import Attempt, Surroundings
+from .jobs import Job, Opening
+from .transitions import Result
+
+
+class UnstoredAttempt(Attempt):
+    """A failure stores the event with its outcomes so far. From then on it is any attempt."""
+
+    def __init__(
+        self, around: Surroundings, job: Job, opening: Opening, on_stored: Callable[[], None]
+    ) -> None:
+        super().__init__(around, job, opening)
+        self._on_stored, self._is_stored = on_stored, False
+        self._lock: ExitStack | None = None
+
+    def run(self, connection: Connection) -> Result:
+        """Raises :class:`events.Superseded` if it fails and the table has the event already."""
+        try:
+            return super().run(connection)
+        finally:
+            if self._lock:
+                self._lock.close()
+
+    def _claim(self, connection: Connection) -> None:
+        if self._is_stored:
+            super()._claim(connection)
+
+    def _save_success(
+        self, transaction: Transaction, name: str, after: Record
+    ) -> tuple[Record, tuple[Job, Opening] | None]:
+        return super()._save_success(transaction, name, after) if self._is_stored else (after, None)
+
+    def _save_failure(self, connection: Connection, name: str, error: BaseException) -> None:
+        if not self._is_stored:
+            self._store(connection)
+        super()._save_failure(connection, name, error)
+
+    def _store(self, connection: Connection) -> None:
+        record = self._result.record
+        connection.take()
+        connection.renew_if_lost()
+        if not self._rescued:  # the thread that takes over after a timeout has the lock already
+            self._lock = ExitStack()
+            self._lock.enter_context(connection.lock(record.key))
+        # The commit that records the failure follows, and its flush covers this one.
+        self._is_stored = events.add(connection, record, durable=False)
+        self._on_stored()
+        if not self._is_stored:
+            raise events.Superseded("This event was stored before.")

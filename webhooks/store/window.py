@@ -1,0 +1,191 @@
+"""Remembering events in Redis for a while, in place of the table."""
+
+import json
+import math
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import ConfigurationError, Unavailable, missing_extra
+from ..model.credentials import handles_secrets
+from ..model.logs import log
+from ..model.settings import seconds_above_zero
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+#: How long a key stays ``running`` after its holder was last heard from.
+LEASE_SECONDS = 6
+_SECONDS_BETWEEN_PROBES = 1
+_SECONDS_FOR_AN_ANSWER = 2
+
+# A key's value is its mark, the start of the event's digest and, while it runs, its holder.
+# A holder's own keys count as free, because the client may send a script twice.
+_CLAIM = """
+local holder, taken = ARGV[1], {}
+for i, key in ipairs(KEYS) do
+  local value = redis.call('GET', key)
+  if value and string.sub(value, -#holder) ~= holder then
+    taken[tostring(i - 1)] = value
+  else
+    redis.call('SET', key, 'running ' .. ARGV[i + 2] .. holder, 'PX', ARGV[2])
+  end
+end
+return cjson.encode(taken)
+"""
+_MARK = """
+local holder = ARGV[1]
+for i, key in ipairs(KEYS) do
+  local value, new = redis.call('GET', key), ARGV[i + 3]
+  if value and string.sub(value, -#holder) ~= holder then
+    -- Someone else has taken the key since, and will mark it.
+  elseif string.sub(new, 1, 6) == 'unseen' then
+    redis.call('DEL', key)
+  elseif string.sub(new, 1, 7) == 'running' then
+    redis.call('SET', key, new .. holder, 'PX', ARGV[2])
+  else
+    redis.call('SET', key, new, 'PX', ARGV[3])
+  end
+end
+"""
+
+
+class Mark(StrEnum):
+    UNSEEN = "unseen"
+    RUNNING = "running"
+    DONE = "done"
+    STORED = "stored"  # the table answers its duplicates
+
+
+class Entry(NamedTuple):
+    mark: Mark
+    #: The event's digest. Redis keeps only its start.
+    digest: str
+
+    def is_of(self, digest: str) -> bool:
+        return digest.startswith(self.digest)
+
+
+class Window:
+    """Remember a source's events in Redis, and store only those that fail.
+
+    Pass it to :meth:`Webhooks.source` as ``deduplicate=``. Some repeats then run again: see
+    :doc:`/howto/window`.
+
+    :param client: A ``redis.Redis``. Its timeouts and retries apply.
+    :param seconds: How long an event is remembered. A number above 0, or a ``timedelta``.
+    :param prefix: Each key starts with this and a colon. Give each app that shares a Redis
+        database its own.
+    """
+
+    @handles_secrets
+    def __init__(
+        self, client: "Redis", *, seconds: float | timedelta, prefix: str = "webhooks"
+    ) -> None:
+        try:
+            import redis
+        except ImportError:
+            raise missing_extra("Window", "redis") from None
+        if not isinstance(client, redis.Redis) or isinstance(client, redis.client.Pipeline):
+            kind = f"{type(client).__module__}.{type(client).__name__}"
+            raise ConfigurationError(
+                f"Window needs a redis.Redis, such as redis.Redis.from_url(url), not a {kind}."
+            )
+        if not (isinstance(prefix, str) and prefix):
+            raise ConfigurationError(f"prefix= must be a string that is not empty, not {prefix!r}.")
+        self._keys = WindowKeys(client, seconds_above_zero(seconds, "seconds="), prefix)
+
+
+def keys_of(window: Window) -> "WindowKeys":
+    return window._keys
+
+
+class WindowKeys:
+    """Each method is one round trip, or raises :class:`Unavailable`.
+
+    After one failure they raise at once, until a thread of ours finds that Redis is back.
+    """
+
+    def __init__(self, client: "Redis", seconds: float, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+        self._milliseconds = math.ceil(seconds * 1000)
+        self._claim, self._mark = map(client.register_script, (_CLAIM, _MARK))
+        self._problem: str | None = None
+        self._probe: threading.Thread | None = None
+        self._probed_at = 0.0
+
+    def claim(self, source: str, digests: Mapping[str, str], holder: str) -> dict[str, Entry]:
+        """Mark the unseen keys of ``digests`` as running. Returns the others' entries."""
+        keys, short = list(digests), [digest[:16] for digest in digests.values()]
+        taken = json.loads(self._run(self._claim, source, keys, holder, short))
+        return {keys[int(position)]: _entry(value) for position, value in taken.items()}
+
+    def mark(self, source: str, entries: Mapping[str, Entry], holder: str) -> None:
+        """Write each entry, unless someone else has taken its key."""
+        values = [f"{mark} {digest[:16]}" for mark, digest in entries.values()]
+        self._run(self._mark, source, list(entries), holder, [self._milliseconds, *values])
+
+    def problem(self) -> str | None:
+        """Why Redis cannot be used right now. It waits only briefly, whatever the client does."""
+        probe = self._probing()
+        probe.join(_SECONDS_FOR_AN_ANSWER)
+        return f"no answer in {_SECONDS_FOR_AN_ANSWER} s" if probe.is_alive() else self._problem
+
+    def forget(self, source: str) -> None:
+        """For tests. It reads the names of all keys."""
+        start = re.sub(r"[][*?\\]", r"\\\g<0>", f"{self._prefix}:{source}:")
+        if found := list(self._client.scan_iter(f"{start}*", count=1000)):
+            self._client.delete(*found)
+
+    def _run(
+        self, script: Any, source: str, keys: Sequence[str], holder: str, values: Sequence[object]
+    ) -> Any:
+        from redis import RedisError
+
+        if problem := self._problem:
+            if time.monotonic() - self._probed_at >= _SECONDS_BETWEEN_PROBES:
+                self._probing()
+            raise Unavailable(problem)
+        names = [f"{self._prefix}:{source}:{key[-32:]}" for key in keys]
+        try:
+            return script(names, [f" {holder}", LEASE_SECONDS * 1000, *values])
+        except RedisError as error:
+            raise Unavailable(self._note_failure(error)) from None
+
+    def _note_failure(self, error: Exception) -> str:
+        problem = f"{type(error).__name__}: {error}"
+        if self._problem is None:
+            log.error("Redis cannot be used, so its window's events are stored: %s", problem)
+        self._problem, self._probed_at = problem, time.monotonic()
+        return problem
+
+    def _probing(self) -> threading.Thread:
+        """In a thread, because the client may retry for many seconds before it gives up."""
+        probe = self._probe
+        if not (probe and probe.is_alive()):
+            probe = threading.Thread(target=self._try_a_write, name="webhooks-redis", daemon=True)
+            probe.start()
+            self._probe = probe
+        return probe
+
+    def _try_a_write(self) -> None:
+        """A ping would not do: a replica answers one, and so does a Redis that is full."""
+        from redis import RedisError
+
+        try:
+            self._claim([f"{self._prefix}:probe"], [" probe", 1000, ""])
+        except RedisError as error:
+            self._note_failure(error)
+        else:
+            if self._problem:
+                log.warning("Redis can be used again, so its window is back.")
+            self._problem = None
+
+
+def _entry(value: str) -> Entry:
+    mark, digest, *_ = value.split(" ")
+    return Entry(Mark(mark), digest)
