@@ -1,6 +1,5 @@
 """The Redis that tests share, and one of a test's own that it may stop."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -10,16 +9,14 @@ from contextlib import contextmanager, suppress
 import redis
 
 from .servers import eventually
-from .services import missing
-
-SHARED = os.environ.get("WEBHOOKS_TEST_REDIS", "redis://127.0.0.1:6379/0")
+from .services import REDIS, missing
 
 
 @contextmanager
 def own_prefix():
     """Yields a prefix for keys in the shared Redis, and removes those keys at the end."""
     prefix = f"webhooks-test-{uuid.uuid4().hex}"
-    with redis.Redis.from_url(SHARED) as client:
+    with redis.Redis.from_url(REDIS) as client:
         try:
             client.ping()
         except redis.ConnectionError:

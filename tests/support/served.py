@@ -8,6 +8,9 @@ from pathlib import Path
 
 from flask import request
 
+from webhooks import Window
+
+from .services import REDIS
 from .shop import Shop
 
 shop = Shop(os.environ["SHOP_URL"])
@@ -43,7 +46,14 @@ def answer(event):
     return {"receipt": uuid.uuid4().hex}
 
 
-source = shop.source()
+def window(prefix):
+    import redis  # only here, because the run on the newest Python does not install it
+
+    return Window(redis.Redis.from_url(REDIS), seconds=3600, prefix=prefix)
+
+
+prefix = shop.config.get("WINDOW")
+source = shop.source(deduplicate=window(prefix) if prefix else True)
 source.reply("asked")(answer)
 source.on("paid", "asked")(credit)
 source.on("ordered", name="fulfil", once=lambda event: event.data["order"])(credit)

@@ -18,6 +18,7 @@ SERVERS = {
     ),
     "mariadb": os.environ.get("WEBHOOKS_TEST_MARIADB", "mysql+pymysql://root@127.0.0.1/"),
 }
+REDIS = os.environ.get("WEBHOOKS_TEST_REDIS", "redis://127.0.0.1:6379/0")
 #: More kinds, which a test asks for by name: other drivers for PostgreSQL, and MySQL itself.
 DRIVERS = ["psycopg2", "pg8000"]
 MYSQLS = ["mysql84", "mysql9"]
