@@ -2,15 +2,18 @@ import threading
 from contextlib import ExitStack
 
 import pytest
+import redis
 import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 from werkzeug.serving import make_server
 
+from webhooks import Window
 from webhooks.receiving import tally
 
 from .support import mysql
+from .support.redis_servers import own_prefix
 from .support.servers import gunicorn
-from .support.services import KINDS, new_database
+from .support.services import KINDS, REDIS, new_database
 from .support.shop import Shop, create_effects
 
 pytest.register_assert_rewrite("tests.providers.suite", "tests.providers.basic_suite")
@@ -126,3 +129,16 @@ def serve():
     yield start
     for server in servers:
         server.shutdown()
+
+
+@pytest.fixture
+def prefix():
+    """For a test's own keys in the shared Redis."""
+    with own_prefix() as name:
+        yield name
+
+
+@pytest.fixture
+def window(prefix):
+    with redis.Redis.from_url(REDIS) as client:
+        yield Window(client, seconds=3600, prefix=prefix)

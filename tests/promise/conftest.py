@@ -1,8 +1,10 @@
+from functools import partial
+
 import pytest
 import sqlalchemy as sa
 
 from .setups import MYSQL
-from .ways import Handler, Once, View
+from .ways import Handler, Once, View, WindowedHandler
 
 
 @pytest.fixture
@@ -28,8 +30,12 @@ def session(shop):
     return shop.db.session
 
 
-@pytest.fixture(params=[Handler, Once, View], ids=["handler", "once", "view"])
+@pytest.fixture(
+    params=[Handler, Once, View, WindowedHandler], ids=["handler", "once", "view", "window"]
+)
 def way(request):
+    if request.param is WindowedHandler:
+        return partial(WindowedHandler, window=request.getfixturevalue("window"))
     return request.param
 
 

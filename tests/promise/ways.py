@@ -1,4 +1,4 @@
-"""The three ways to run work once. Each reports an attempt in the same words.
+"""The ways to run work once. Each reports an attempt in the same words.
 
 ``work`` is a function of the key. ``attempt`` returns DONE, BUSY or FAILED.
 """
@@ -20,6 +20,14 @@ class Handler:
 
     def attempt(self, key="a"):
         return _OUTCOMES[self.shop.deliver(id=key).status_code]
+
+
+class WindowedHandler(Handler):
+    """Its transaction begins only when the work first needs it."""
+
+    def __init__(self, shop, work, window):
+        self.shop = shop
+        shop.source(deduplicate=window).on("*", name="work")(lambda event: work(event.id))
 
 
 class Once:

@@ -6,6 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
+import redis
 from flask import request
 
 from webhooks import Window
@@ -46,14 +47,9 @@ def answer(event):
     return {"receipt": uuid.uuid4().hex}
 
 
-def window(prefix):
-    import redis  # only here, because the run on the newest Python does not install it
-
-    return Window(redis.Redis.from_url(REDIS), seconds=3600, prefix=prefix)
-
-
 prefix = shop.config.get("WINDOW")
-source = shop.source(deduplicate=window(prefix) if prefix else True)
+window = prefix and Window(redis.Redis.from_url(REDIS), seconds=3600, prefix=prefix)
+source = shop.source(deduplicate=window or True)
 source.reply("asked")(answer)
 source.on("paid", "asked")(credit)
 source.on("ordered", name="fulfil", once=lambda event: event.data["order"])(credit)

@@ -1,27 +1,14 @@
 import pytest
 import redis
 
-from webhooks import Window
-
-from ..support.redis_servers import OwnRedis, own_prefix
+from ..support.redis_servers import OwnRedis
 from ..support.services import REDIS
-
-
-@pytest.fixture
-def prefix():
-    with own_prefix() as name:
-        yield name
 
 
 @pytest.fixture
 def client():
     with redis.Redis.from_url(REDIS) as made:
         yield made
-
-
-@pytest.fixture
-def window(client, prefix):
-    return Window(client, seconds=3600, prefix=prefix)
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_a_conflict_is_kept_for_a_person(shop, window, on_conflict, status):
     assert shop.effects() == ["evt_1"]
     (conflict,) = shop.json("list", "--state", "conflict")
     assert "1 conflict" in shop.cli("check").output
-    assert '"amount": 2' in shop.cli("show", "evt_1", "--state", "conflict").stdout
+    assert '"amount": 2' in shop.cli("show", "evt_1").stdout
     assert shop.client.get(f"/d/events/{conflict['key']}").status_code == 200
     assert shop.cli("discard", "evt_1", "--state", "conflict", "--yes").exit_code == 0
     assert shop.json("list", "--state", "conflict") == []
@@ -223,7 +223,7 @@ def test_options_that_need_the_table_are_refused(lite, window, option):
 
 def test_marking_as_done_is_refused(lite, window):
     lite.ledger(deduplicate=window)
-    result = lite.cli("mark-done", "stripe", "--file", "-", input="evt_1\n")
+    result = lite.cli("mark-done", "stripe", "-", input="evt_1\n")
     assert result.exit_code != 0
     assert "has a Window" in result.output
 
@@ -233,7 +233,7 @@ def test_bad_arguments(lite, client):
         with pytest.raises(ConfigurationError, match=r"needs a redis\.Redis") as caught:
             Window(bad, seconds=1)
         assert "hunter2" not in str(caught.value)
-    for seconds in (0, -1, "60", float("nan"), float("inf"), True):
+    for seconds in (0, -1, "an hour", float("nan"), float("inf"), True):
         with pytest.raises(ConfigurationError, match="seconds="):
             Window(client, seconds=seconds)
     with pytest.raises(ConfigurationError, match="prefix="):
