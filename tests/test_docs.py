@@ -11,6 +11,7 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+import redis
 import responses
 import stripe
 from flask import request, session
@@ -21,6 +22,7 @@ from webhooks.testing import deliver
 
 from .support.listings import occurred
 from .support.servers import ROOT
+from .support.services import REDIS
 from .support.shop import days_ago
 
 # Defines what the examples take for granted, on top of the quickstart's app.
@@ -117,6 +119,18 @@ def test_backfill(run, monkeypatch):
         result = app.test_cli_runner().invoke(args=shlex.split(command.removeprefix("$ flask ")))
         assert result.exit_code == 0, (command, result.output)
     assert (app.test_client().get("/balance").json, orders.call_count) == ({"cents": 5}, 1)
+
+
+def test_the_window(run, prefix, monkeypatch):
+    monkeypatch.setenv("REDIS_URL", REDIS)
+    _, key = providers.SendGrid().delivery_composer().stand_in("")
+    config = f"app.config['WEBHOOKS_SENDGRID_SECRET'] = {key!r}\nsecrets_by_customer ="
+    source = with_examples("howto/window").replace("secrets_by_customer =", config)
+    app = run(source.replace("seconds=3600", f"seconds=3600, prefix={prefix!r}"))["app"]
+    opened = {"sg_event_id": "a", "event": "open", "sg_message_id": prefix}
+    assert [deliver(app.test_client(), "sendgrid", opened).status_code for _ in "ab"] == [200] * 2
+    with redis.Redis.from_url(REDIS) as client:
+        assert client.getdel(f"opens:{prefix}") == b"1"
 
 
 def test_finding_events(run):
@@ -367,7 +381,11 @@ def test_every_provider_has_a_page():
 def test_a_providers_set_up_handles_its_sample(run, caplog, name):
     caplog.set_level("INFO")
     module = import_module(f"tests.providers.test_{name}")
-    suite = next(it for it in vars(module).values() if getattr(it, "name", None) == name)()
+    suite = next(
+        it
+        for it in vars(module).values()
+        if isinstance(it, type) and getattr(it, "name", None) == name
+    )()
     config = {f"WEBHOOKS_{name.upper()}_SECRET": suite.secrets[0], "META_VERIFY_TOKEN": "token"}
     example = blocks(f"docs/providers/{name}.rst", "python")[0]
     start = QUICKSTART[: QUICKSTART.index("payments = ")]

@@ -15,7 +15,7 @@ from .support.shop import SECRET
 
 # From the bottom up. A folder or module may import only itself and those before it.
 LAYERS = """errors signals model providers store running receiving backfill operations host runtime
-    web cli blueprint dashboard testing __init__""".split()  # noqa: SIM905
+    web cli source blueprint dashboard testing __init__""".split()  # noqa: SIM905
 LOWEST_USER_OF = {"flask": "host", "werkzeug": "host", "click": "cli", "sqlalchemy": "store"}
 WITHOUT_SQL = ["running", "receiving", "backfill", "operations", "web", "cli"]
 PACKAGE = ROOT / "webhooks"

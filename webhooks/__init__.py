@@ -11,7 +11,7 @@ from .errors import (
     WebhooksError,
 )
 from .model.events import Event, StoredEvent
-from .running.source import Source
+from .source import Source
 from .store.schema import include_object
 from .store.window import Window
 

@@ -26,9 +26,10 @@ from .providers.kit.base import Provider
 from .receiving.keeping import check_keepable
 from .running.around import Around, Arounds
 from .running.once import Key, call_once, fingerprint_of, key_text, lifetime
-from .running.source import References, SecretOfTenant, Secrets, Source
+from .running.source import References, SecretOfTenant, Secrets, SourceConfig
 from .running.source_options import check_options, window_of
 from .runtime import Runtime, route_of, runtimes
+from .source import Source
 from .store.sessions import check_kind
 from .store.transaction import Transaction, current_transaction
 from .store.window import Window
@@ -54,7 +55,7 @@ class Webhooks(Blueprint):
             check_kind(db)
         super().__init__(name, __name__, cli_group=name)
         self._db = db
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, SourceConfig] = {}
         self._sources_by_route: dict[str, str] = {}
         self._arounds = Arounds()
         self._apps: WeakSet[Flask] = WeakSet()
@@ -126,7 +127,7 @@ class Webhooks(Blueprint):
         check_keepable(keep_refused, provider, deduplicate=bool(deduplicate), redacts=bool(redact))
         if expect_every is not None:
             expect_every = timedelta(seconds=seconds_above_zero(expect_every, "expect_every="))
-        source = Source(
+        source = SourceConfig(
             name=name,
             provider=provider,
             handlers=Handlers(name),
@@ -148,7 +149,7 @@ class Webhooks(Blueprint):
         check_backfill(source)
         self._sources_by_route[route_of(name)] = name
         self._sources[name] = source
-        return source
+        return Source(source)
 
     def around(self, function: Wrapper) -> Wrapper:
         """Register a generator ``function(event, handler_name)``, and return it unchanged.
@@ -222,6 +223,7 @@ class Webhooks(Blueprint):
         :raises InProgress: Someone else is running it.
         :raises LookupError: There is no such event, or no payload to give its handlers.
         :raises RuntimeError: The session has uncommitted writes, which a replay would commit.
+        :raises WebhooksError: The event cannot be decrypted.
         """
         with self._app_context():
             runtime = self._runtime()

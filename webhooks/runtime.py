@@ -27,14 +27,14 @@ from .running.attempt import Surroundings
 from .running.dispatch import Dispatcher
 from .running.jobs import Contexts, Globals
 from .running.notify import Notifier
-from .running.source import Source, usable_secrets
+from .running.source import SourceConfig, usable_secrets
 from .store.borrowed import BorrowedDatabase
 from .store.database import Database
 
 
 class Runtime:
     def __init__(
-        self, app: Flask, name: str, mounted_as: str, db: object, sources: Iterable[Source]
+        self, app: Flask, name: str, mounted_as: str, db: object, sources: Iterable[SourceConfig]
     ) -> None:
         self.app = app
         self.name = name
@@ -146,7 +146,7 @@ def setting_name(source: str, suffix: str) -> str:
 
 
 @handles_secrets
-def _configured(source: Source, app: Flask) -> Source:
+def _configured(source: SourceConfig, app: Flask) -> SourceConfig:
     """With the app's secret and URL filled in and checked."""
     setting = setting_name(source.name, "SECRET")
     secret = app.config.get(setting) if source.secret is None else source.secret

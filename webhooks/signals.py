@@ -19,7 +19,7 @@ __all__ = [
 
 _signals = Namespace()
 
-#: A new event was stored. Passes ``event``.
+#: A new event was stored, or claimed in a window. Passes ``event``.
 event_received = _signals.signal("event-received")
 #: Every handler has succeeded. Passes ``event``, and ``seconds`` by handler's name.
 event_done = _signals.signal("event-done")
@@ -28,7 +28,7 @@ event_done = _signals.signal("event-done")
 event_failed = _signals.signal("event-failed")
 #: The event will not be tried again unless someone asks. Passes what ``event_failed`` does.
 event_dead = _signals.signal("event-dead")
-#: A copy of a stored event was acknowledged, and nothing ran. Passes ``event``.
+#: A copy of a known event was acknowledged, and nothing ran. Passes ``event``.
 duplicate_received = _signals.signal("duplicate-received")
 #: A known ID came with other content. Passes that content as ``event``.
 conflict_received = _signals.signal("conflict-received")

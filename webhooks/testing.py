@@ -26,7 +26,7 @@ from .operations import signer
 from .providers import Braintree, Discord
 from .providers.kit.base import Provider
 from .running.failures import TimedOut
-from .running.source import Source
+from .running.source import SourceConfig
 from .runtime import Runtime, runtimes
 from .store.borrowed import BorrowedDatabase
 from .store.removal import forget_everything
@@ -202,7 +202,7 @@ def _runtime_with(app: Flask, source: str) -> Runtime:
 
 @contextmanager
 def _able_to_sign(
-    runtime: Runtime, source: Source, secret: Secret[str]
+    runtime: Runtime, source: SourceConfig, secret: Secret[str]
 ) -> Iterator[tuple[Provider, Secret[str]]]:
     """Where only the vendor can sign, the source trusts a throwaway key for one request."""
     with _one_stand_in_at_a_time:

@@ -20,7 +20,7 @@ from webhooks.backfill import StripeEvents
 from webhooks.operations import worker
 from webhooks.providers import Stripe
 from webhooks.receiving import arrivals
-from webhooks.running.source import Source
+from webhooks.running.source import SourceConfig
 from webhooks.store.dialects import Standing, driver
 from webhooks.store.guard import Guard
 from webhooks.store.transaction import current_transaction
@@ -72,8 +72,8 @@ def break_transaction():
 
 
 def break_ordering():
-    on = Source.on
-    Source.on = lambda self, *types, latest=None, **options: on(self, *types, **options)
+    on = SourceConfig.on
+    SourceConfig.on = lambda self, *types, latest=None, **options: on(self, *types, **options)
 
 
 BREAKAGES = {

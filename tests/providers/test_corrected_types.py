@@ -76,7 +76,7 @@ def test_what_the_previous_release_stored_is_a_duplicate(lite, case, is_pruned):
     stored = ParsedEvent(
         "w1" if case.headers else payload_digest(case.body), case.former_type, case.body
     )
-    with patch.object(source.provider, "parse", return_value=[stored]):
+    with patch.object(source._config.provider, "parse", return_value=[stored]):
         deliver(lite, case)
     if is_pruned:
         prune_payloads(lite)

@@ -13,7 +13,7 @@ from webhooks import ConfigurationError
 def test_a_timeout_is_seconds_or_a_timedelta(lite, given, seconds):
     source = lite.source()
     source.on("*", name="slow", timeout=given)(print)
-    assert source.handlers.by_name["slow"].timeout == seconds
+    assert source._config.handlers.by_name["slow"].timeout == seconds
 
 
 @pytest.mark.parametrize("given", [0, -1, timedelta(), float("nan"), "soon", True])

@@ -408,7 +408,7 @@ def test_one_type_has_one_reply(lite, first, second, clash):
     refused = pytest.raises(ConfigurationError, match="One type has one reply")
     with refused if clash else nullcontext():
         source.reply(second)(lambda event: "")
-    assert len(source.replies.all) == 2 - clash
+    assert len(source._config.replies.all) == 2 - clash
 
 
 def test_mistakes_are_refused_at_once(lite):

@@ -120,7 +120,7 @@ def test_a_conflict_is_kept_for_a_person(shop, window, on_conflict, status):
     assert "1 conflict" in shop.cli("check").output
     assert '"amount": 2' in shop.cli("show", "evt_1").stdout
     assert shop.client.get(f"/d/events/{conflict['key']}").status_code == 200
-    assert shop.cli("discard", "evt_1", "--state", "conflict", "--yes").exit_code == 0
+    assert shop.cli("discard", "evt_1", "--state", "conflict").exit_code == 0
     assert shop.json("list", "--state", "conflict") == []
 
 

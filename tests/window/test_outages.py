@@ -1,4 +1,4 @@
-"""No outage loses an event. Each repeat that the manual admits has a test here or in test_leases."""
+"""No outage loses an event. The repeats that the manual admits are here and in test_leases."""
 
 import logging
 import signal

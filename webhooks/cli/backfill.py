@@ -11,7 +11,7 @@ from ..model.text import absolute
 from ..model.verdicts import Report
 from ..operations import catching_up
 from ..operations.backfill import Backfill, Unusable
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from . import terminal
 from .command import confirm, examples, json_option
@@ -78,7 +78,7 @@ def backfill(
         raise click.exceptions.Exit(1)
 
 
-def _sources(runtime: Runtime, names: tuple[str, ...]) -> list[Source]:
+def _sources(runtime: Runtime, names: tuple[str, ...]) -> list[SourceConfig]:
     named = [runtime.sources[name] for name in sources_named(runtime, names)]
     able = [each for each in named if each.backfill is not None]
     if names and (unable := [each.name for each in named if each not in able]):

@@ -12,7 +12,7 @@ from ..model.events import is_key
 from ..model.records import Record, Selection, State
 from ..model.text import parse_moment, printable
 from ..operations import indexing
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from ..store import search
 from . import terminal
@@ -105,7 +105,7 @@ def _catch_up(runtime: Runtime, names: Sequence[str]) -> None:
         terminal.note(problem)
 
 
-def source_named(runtime: Runtime, name: str) -> Source:
+def source_named(runtime: Runtime, name: str) -> SourceConfig:
     if name not in runtime.sources:
         known = ", ".join(runtime.sources) or "none"
         raise click.UsageError(f"There is no source named {name!r}. Sources: {known}.")

@@ -19,7 +19,7 @@ from ..operations.json_stream import Broken, documents
 from ..providers.kit.base import Delivery, MissingEventHeader
 from ..receiving.arrivals import without_credentials
 from ..receiving.verification import tenant_url
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from . import terminal
 from .command import examples
@@ -87,7 +87,7 @@ def send(
 
 
 def _prepare(
-    source: Source,
+    source: SourceConfig,
     entry: Entry,
     url: str,
     event_id: str | None,

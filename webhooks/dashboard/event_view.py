@@ -14,7 +14,7 @@ from ..model.records import Record
 from ..model.text import shorten
 from ..operations.explanations import OUTCOMES, explanations
 from ..operations.history import Comparison, History, comparisons
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 
 CONFLICTS_A_PAGE = 20
@@ -70,7 +70,7 @@ def _cut_comparison(comparison: Comparison) -> tuple[Comparison, bool]:
     return replace(comparison, differences=shown), is_cut
 
 
-def _references(source: Source | None, record: Record) -> dict[str, Any]:
+def _references(source: SourceConfig | None, record: Record) -> dict[str, Any]:
     found: list[str] = []
     caveat = ""
     try:
@@ -83,7 +83,7 @@ def _references(source: Source | None, record: Record) -> dict[str, Any]:
     return {"references": found[:_MOST_REFERENCES], "references_caveat": caveat}
 
 
-def _distinct(source: Source | None, record: Record) -> Iterator[str]:
+def _distinct(source: SourceConfig | None, record: Record) -> Iterator[str]:
     seen = {record.id}
     for reference in source.references_of(record) if source else ():
         if reference not in seen:

@@ -10,7 +10,7 @@ from flask import Flask, request
 
 from ..errors import CannotSign
 from ..operations import signer
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 
 _TEST_EVENT = {"id": "test_1", "type": "test.ping"}
@@ -28,7 +28,7 @@ def starts(runtime: Runtime) -> list[Start]:
     return [_start(runtime, source) for source in runtime.sources.values()]
 
 
-def _start(runtime: Runtime, source: Source) -> Start:
+def _start(runtime: Runtime, source: SourceConfig) -> Start:
     tenant = "TENANT" if callable(source.secret) else None
     url = request.root_url.rstrip("/") + runtime.path(source.name, tenant)
     command = None
@@ -41,7 +41,7 @@ def _start(runtime: Runtime, source: Source) -> Start:
     return Start(source.name, url, command, needs_tenant=bool(tenant))
 
 
-def _test_options(source: Source, url: str) -> list[str]:
+def _test_options(source: SourceConfig, url: str) -> list[str]:
     """The options with which ``send`` makes an event of an empty payload, if it can."""
     provider, given = source.provider, _TEST_EVENT.values()
     delivery = signer.unsigned(provider, {}, *given)

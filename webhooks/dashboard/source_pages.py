@@ -15,7 +15,7 @@ from ..model.verdicts import Verdict
 from ..operations import catching_up, traffic
 from ..operations.refused import Recovery, StillRefused
 from ..receiving.verification import tenant_url
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from ..store import counts
 from ..store.database import DATABASE_ERRORS
@@ -125,7 +125,7 @@ class _Clock:
         return self.ran_out
 
 
-def _backfill(runtime: Runtime, source: Source) -> Counter[str]:
+def _backfill(runtime: Runtime, source: SourceConfig) -> Counter[str]:
     try:
         made = catching_up.try_pass(
             runtime.inbox, source, in_worker=False, is_stopping=_Clock().is_up
@@ -145,7 +145,7 @@ def _backfill(runtime: Runtime, source: Source) -> Counter[str]:
     return +results or Counter(nothing_missed=1)
 
 
-def _public_url(runtime: Runtime, source: Source) -> str:
+def _public_url(runtime: Runtime, source: SourceConfig) -> str:
     tenant = "TENANT" if callable(source.secret) else None
     if source.url:
         return bare_url(tenant_url(source.url, tenant))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..errors import CallbackFailed
 from ..model.logs import log
 from ..model.records import Record, Selection
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import bookmarks, events, references, search
 from ..store.database import Database
 from ..store.transaction import current_transaction
@@ -19,7 +19,7 @@ from . import indexing
 
 
 def newest_first(
-    database: Database, sources: Mapping[str, Source], selection: Selection
+    database: Database, sources: Mapping[str, SourceConfig], selection: Selection
 ) -> Iterator[Record]:
     """The events that ``selection.about`` selects, without their content."""
     chosen = [sources[name] for name in selection.sources]
@@ -35,7 +35,9 @@ def newest_first(
     )
 
 
-def _not_indexed(database: Database, source: Source, selection: Selection) -> Iterator[Record]:
+def _not_indexed(
+    database: Database, source: SourceConfig, selection: Selection
+) -> Iterator[Record]:
     has_warned = False
     for keys in filter(None, _unread_keys(database, source.name)):
         listed = search.find(database, replace(selection, about=None, keys=tuple(keys)))

@@ -18,7 +18,7 @@ from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox
 from ..running.failures import summary
 from ..running.plans import TASK
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import backfills, events, removal
 from ..store.timeline import Timeline
 from .listing import reach_of, requests_in
@@ -73,7 +73,7 @@ class Backfill:
     """One pass over one source's list. In a ``with`` block, :meth:`fetch` and then :meth:`take`."""
 
     inbox: Inbox
-    source: Source
+    source: SourceConfig
     since: datetime
     until: datetime
     #: Patterns that narrow the types which the handlers match.
@@ -143,7 +143,7 @@ class Backfill:
         return bool(source.matching(event_type) or (source.defer and not source.handlers.by_name))
 
     def _wanted_in(
-        self, source: Source, filed_at: datetime | None, delivery: Delivery
+        self, source: SourceConfig, filed_at: datetime | None, delivery: Delivery
     ) -> Iterator[tuple[datetime, Delivery]]:
         """A request of its own for each event, since a batch's events may be far apart in time."""
         found = arrivals_in(source, delivery, None)

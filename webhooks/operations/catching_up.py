@@ -15,7 +15,7 @@ from ..model.text import absolute, counted, relative
 from ..model.verdicts import Verdict
 from ..receiving.inbox import Inbox
 from ..running.failures import summary
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import backfills
 from ..store.backfills import Progress
 from ..store.database import DATABASE_ERRORS, Database
@@ -44,7 +44,7 @@ def status(database: Database, source: str) -> Progress | None:
 
 
 def try_pass(
-    inbox: Inbox, source: Source, *, in_worker: bool, is_stopping: Callable[[], bool]
+    inbox: Inbox, source: SourceConfig, *, in_worker: bool, is_stopping: Callable[[], bool]
 ) -> Pass | None:
     """Backfill from the mark to now. Events that may have been handled already are never taken.
 
@@ -75,7 +75,9 @@ def note_reviewed(run: Backfill) -> None:
         backfills.record_success(database, name, run.until, run.recovered, reviewed=True)
 
 
-def findings(database: Database, every: timedelta, sources: Iterable[Source]) -> Iterator[Finding]:
+def findings(
+    database: Database, every: timedelta, sources: Iterable[SourceConfig]
+) -> Iterator[Finding]:
     for source in sources:
         if source.backfill is None:
             continue

@@ -13,7 +13,7 @@ from ..model.records import UNFINISHED, Record, Selection, State
 from ..model.refusals import KeptRequest
 from ..model.text import counted
 from ..running import transitions
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import erasure, events, kept_refusals, removal, replies, search
 from ..store.database import Database
 from . import indexing
@@ -172,7 +172,10 @@ def check_texts(**given: object) -> None:
 
 
 def erase(
-    database: Database, sources: Mapping[str, Source], selection: Selection, contains: str | None
+    database: Database,
+    sources: Mapping[str, SourceConfig],
+    selection: Selection,
+    contains: str | None,
 ) -> int:
     """Erases all that it can, and only then raises for what it could not."""
     leave_session(database, "hooks.erase()")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..model.records import Origin, Outcome, Record, State
 from ..model.redaction import PLACEHOLDER
-from ..running.source import Source
+from ..running.source import SourceConfig
 from .history import History
 
 OUTCOMES = {
@@ -15,7 +15,7 @@ OUTCOMES = {
 }
 
 
-def explanations(history: History, source: Source | None) -> Iterator[str]:
+def explanations(history: History, source: SourceConfig | None) -> Iterator[str]:
     record = history.record
     if source is None:
         yield f"The source {record.source} is not configured in this app, so nothing can run."
@@ -36,7 +36,7 @@ def explanations(history: History, source: Source | None) -> Iterator[str]:
         yield "Fields named in redact= were replaced before it was stored, and cannot be recovered."
 
 
-def _of_state(record: Record, source: Source | None) -> str | None:
+def _of_state(record: Record, source: SourceConfig | None) -> str | None:
     if record.state is State.CONFLICT:
         return "This is a conflict, which never runs. The first version is no longer stored."
     if record.defect:

@@ -11,7 +11,7 @@ from ..model.redaction import holds_placeholder, redacted
 from ..providers.kit.base import Defect, ParsedEvent
 from ..providers.kit.payloads import moment
 from ..receiving.arrivals import Arrival, arrival, without_credentials
-from ..running.source import Source
+from ..running.source import SourceConfig
 
 FORMAT = "flask-webhook-inbox"
 VERSION = 1
@@ -56,7 +56,7 @@ def is_redacted(line: Mapping[str, Any]) -> bool:
     return holds_placeholder(exact_json.dumps(line.get("payload")))
 
 
-def read_export(line: dict[str, Any], sources: Mapping[str, Source]) -> Exported:
+def read_export(line: dict[str, Any], sources: Mapping[str, SourceConfig]) -> Exported:
     """Raises :class:`NotAnEvent`, naming what is wrong with the line."""
     if line.get("version") != VERSION:
         raise NotAnEvent(

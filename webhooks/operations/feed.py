@@ -10,7 +10,7 @@ from datetime import datetime
 from ..model.records import WAITING, State, now
 from ..running.jobs import Job
 from ..running.plans import DUE
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import due
 from ..store.connection import Connection
 from ..store.rows import Fetched
@@ -25,7 +25,7 @@ _REST_FACTOR = 10
 class _Lane:
     """One source's events in one state. A pass reads all that were due when it began."""
 
-    source: Source
+    source: SourceConfig
     state: State
     waiting: deque[Fetched] = field(default_factory=deque)
     after: Position | None = None
@@ -56,7 +56,7 @@ class _Lane:
 class Feed:
     """Taking an event reserves nothing, so one that waits here is free for any other worker."""
 
-    def __init__(self, sources: Iterable[Source]) -> None:
+    def __init__(self, sources: Iterable[SourceConfig]) -> None:
         self._lanes = deque(_Lane(source, state) for source in sources for state in WAITING)
         self._lock = threading.Lock()
         self._has_progressed = False

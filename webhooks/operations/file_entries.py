@@ -12,7 +12,7 @@ from ..providers.kit.base import Delivery, Provider, json_delivery
 from ..providers.kit.envelope import Envelope
 from ..providers.kit.payloads import dig, moment
 from ..running.failures import summary
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store.timeline import Timeline
 from . import captures
 from .export_format import is_export
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Reader:
     #: The source whose provider wrote the file, if the file is not an export.
-    source: Source | None
+    source: SourceConfig | None
     source_names: Collection[str]
     tenant: str | None
 
@@ -102,7 +102,7 @@ class Reader:
                 provider.refuse_lookalike_in_file(payload)
         return entry
 
-    def _check_address(self, source: Source, path: list[str]) -> None:
+    def _check_address(self, source: SourceConfig, path: list[str]) -> None:
         """Refuse a request to another source or tenant. A tunnel's capture holds all of them."""
         if source.name not in path:
             if other := next((step for step in path[-2:] if step in self.source_names), None):

@@ -7,7 +7,7 @@ from ..errors import NotAnEvent
 from ..model.events import Headers, event_key
 from ..model.records import Selection
 from ..receiving.arrivals import Arrival, tenant_of
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import search
 from ..store.database import Database
 
@@ -27,7 +27,7 @@ class _WatchedHeaders(Headers):
             raise
 
 
-def url_tenant(source: Source, given: str | None) -> str | None:
+def url_tenant(source: SourceConfig, given: str | None) -> str | None:
     """The tenant of a source that has one in its URL."""
     if not callable(source.secret):
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..model.events import is_key
 from ..model.records import Record, Selection, State
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import search
 from ..store.database import Database
 from ..store.transaction import current_transaction
@@ -21,7 +21,9 @@ def named(database: Database, sources: Sequence[str], text: str) -> Iterator[Rec
         yield from search.find(database, replace(everything, keys=(key,)))
 
 
-def prepare_index(database: Database, sources: Mapping[str, Source], seconds: float) -> list[str]:
+def prepare_index(
+    database: Database, sources: Mapping[str, SourceConfig], seconds: float
+) -> list[str]:
     """Index new events for up to ``seconds``. Returns why a search may still miss some."""
     return [
         *_left_unread(database, sources.values(), seconds),
@@ -29,7 +31,9 @@ def prepare_index(database: Database, sources: Mapping[str, Source], seconds: fl
     ]
 
 
-def _left_unread(database: Database, sources: Iterable[Source], seconds: float) -> Iterator[str]:
+def _left_unread(
+    database: Database, sources: Iterable[SourceConfig], seconds: float
+) -> Iterator[str]:
     # Indexing would wait for the app's locks, or commit its writes.
     is_blocked = current_transaction() or database.app_holds_writes()
     if is_blocked or not indexing.catch_up(database, sources, seconds):

@@ -8,7 +8,7 @@ from ..model.records import FINISHED, Record, State, now
 from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.text import counted, span
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import counts, due, events, kept_refusals, removal
 from ..store.connection import Connection
 from ..store.database import Database
@@ -33,7 +33,7 @@ def findings(
     return found
 
 
-def of_windows(sources: Sequence[Source]) -> list[Finding]:
+def of_windows(sources: Sequence[SourceConfig]) -> list[Finding]:
     advice = "Until it is back, every event is stored, and a repeat of an earlier one runs again."
     problems = {window: window.problem() for window in {it.window for it in sources} if window}
     return [

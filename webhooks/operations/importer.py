@@ -14,7 +14,7 @@ from ..receiving.conflicts import is_conflict
 from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox
 from ..running.plans import Plan
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import removal, search
 from .export_format import read_export
 from .file_entries import Entry, Reader, broken
@@ -47,10 +47,10 @@ class _Candidate(NamedTuple):
 @dataclass(frozen=True)
 class Importer:
     inbox: Inbox
-    sources: Mapping[str, Source]
+    sources: Mapping[str, SourceConfig]
     selection: Selection
     #: The source whose provider wrote the file, if the file is not an export.
-    source: Source | None
+    source: SourceConfig | None
     plan: Plan
     #: Also take events that may have run before their IDs were pruned.
     admit_old: bool
@@ -85,7 +85,9 @@ class Importer:
                     continue
                 # The worker and `latest=` go by arrival, so that must follow the new order.
                 now = max(datetime.now(UTC), now + timedelta(microseconds=1))
-                arrival = replace(each.arrival, source=cast(Source, self.source), received_at=now)
+                arrival = replace(
+                    each.arrival, source=cast(SourceConfig, self.source), received_at=now
+                )
                 # --since and --until go by when it occurred.
                 as_filed = replace(arrival.record(), received_at=each.time or now)
                 yield self._chosen(arrival, as_filed, each.time)

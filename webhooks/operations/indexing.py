@@ -13,7 +13,7 @@ from ..model.findings import Finding, Kind
 from ..model.logs import log
 from ..model.records import Record
 from ..model.text import counted
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import bookmarks, events, references
 from ..store.bookmarks import Bookmark
 from ..store.connection import Connection
@@ -24,7 +24,9 @@ BATCH = 500
 _WHOLE_ROWS_A_STATEMENT = 50
 
 
-def catch_up(database: Database, sources: Iterable[Source], seconds: float | None = None) -> bool:
+def catch_up(
+    database: Database, sources: Iterable[SourceConfig], seconds: float | None = None
+) -> bool:
     """Call it before a search by ``about``. False if ``seconds`` ran out with events unread."""
     deadline = None if seconds is None else time.monotonic() + seconds
     batches = Indexer(database, sources).batches()
@@ -52,7 +54,7 @@ def findings(database: Database, sources: Sequence[str], cap: int | None = None)
 
 
 class Indexer:
-    def __init__(self, database: Database, sources: Iterable[Source]) -> None:
+    def __init__(self, database: Database, sources: Iterable[SourceConfig]) -> None:
         self._database = database
         self._sources = {source.name: source for source in sources}
         self._logged: set[tuple[str, str]] = set()

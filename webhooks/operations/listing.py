@@ -9,13 +9,13 @@ from ..backfill.base import EventList, Listed, ListingFailed, Wanted
 from ..errors import ConfigurationError
 from ..providers.kit.base import Delivery
 from ..running.failures import summary
-from ..running.source import Source
+from ..running.source import SourceConfig
 from .signer import composed
 
 Lister = EventList | Callable[[datetime, datetime], Iterable[Any]]
 
 
-def check_backfill(source: Source) -> None:
+def check_backfill(source: SourceConfig) -> None:
     """Refuse a source whose listed events would not get the keys that their deliveries do."""
     lister = source.backfill
     if lister is None:
@@ -49,12 +49,12 @@ def check_backfill(source: Source) -> None:
         )
 
 
-def reach_of(source: Source) -> timedelta | None:
+def reach_of(source: SourceConfig) -> timedelta | None:
     return source.backfill.reach if isinstance(source.backfill, EventList) else None
 
 
 def requests_in(
-    source: Source, since: datetime, until: datetime, wanted: Wanted
+    source: SourceConfig, since: datetime, until: datetime, wanted: Wanted
 ) -> Iterator[tuple[datetime | None, Delivery]]:
     """Each listed event as an unsigned request, with its time if the list gives one."""
     lister = source.backfill

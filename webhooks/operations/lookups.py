@@ -12,7 +12,7 @@ from ..model.text import parse_moment
 from ..model.verdicts import Verdict
 from ..running.dispatch import Dispatcher
 from ..running.plans import replay_plan
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import events, search
 from ..store.database import Database
 from ..store.transaction import current_transaction
@@ -24,7 +24,7 @@ Moment = datetime | date | timedelta | str
 
 
 def selection_of(
-    sources: Mapping[str, Source],
+    sources: Mapping[str, SourceConfig],
     about: str | int | None,
     source: Names | None,
     tenant: str | int | None,
@@ -46,7 +46,7 @@ def selection_of(
 
 
 def stored_events(
-    database: Database, sources: Mapping[str, Source], selection: Selection, limit: int | None
+    database: Database, sources: Mapping[str, SourceConfig], selection: Selection, limit: int | None
 ) -> Iterator[StoredEvent]:
     """Newest first. Nothing is read until the first one is asked for."""
     if limit is not None and (type(limit) is not int or limit < 1):
@@ -59,7 +59,7 @@ def stored_events(
     return (_stored(sources[record.source], record) for record in whole)
 
 
-def replay(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
+def replay(dispatcher: Dispatcher, sources: Mapping[str, SourceConfig], key: str) -> str:
     database = dispatcher.database
     leave_session(database, "hooks.replay()")
     record = search.by_key(database, sources, key)
@@ -85,7 +85,7 @@ def leave_session(database: Database, caller: str) -> None:
     database.commit_open_session()
 
 
-def _stored(source: Source, record: Record) -> StoredEvent:
+def _stored(source: SourceConfig, record: Record) -> StoredEvent:
     event = source.event(record)
     return StoredEvent(
         **{each.name: getattr(event, each.name) for each in fields(event)},

@@ -9,7 +9,7 @@ from ..model.events import digest, event_key, key_prefix
 from ..model.records import UNFINISHED, Glance, Origin, Record, State, now
 from ..receiving.arrivals import MAX_TYPE_OR_TENANT_LENGTH
 from ..running import transitions
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import events
 from ..store.connection import Connection
 from ..store.database import Database
@@ -37,7 +37,7 @@ class Marker:
     """Raises :class:`ConfigurationError` if no delivery could find what it would mark."""
 
     database: Database
-    source: Source
+    source: SourceConfig
     #: Empty for the events that a source's ``tenant=`` gives no tenant.
     tenant: str | None
     dry_run: bool = False
@@ -125,7 +125,7 @@ def _may_run(stored: Glance | Record) -> bool:
     return stored.state is not State.DISCARDED
 
 
-def _source_problem(source: Source) -> str | None:
+def _source_problem(source: SourceConfig) -> str | None:
     if not source.deduplicate:
         return "has deduplicate=False, so it runs every delivery, marked or not."
     if source.window:
@@ -138,7 +138,7 @@ def _source_problem(source: Source) -> str | None:
     return None
 
 
-def _tenant_problem(source: Source, tenant: str | None) -> str | None:
+def _tenant_problem(source: SourceConfig, tenant: str | None) -> str | None:
     if len(tenant or "") > MAX_TYPE_OR_TENANT_LENGTH:
         return f"has no tenant of over {MAX_TYPE_OR_TENANT_LENGTH} characters."
     if callable(source.secret):

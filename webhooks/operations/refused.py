@@ -17,7 +17,7 @@ from ..receiving.former_ids import under_stored_ids
 from ..receiving.inbox import Inbox
 from ..receiving.verification import bind_token, check_signature, tenant_url, verify
 from ..running.plans import replay_plan
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import events, kept_refusals, removal
 from .replay import replay_each
 
@@ -33,7 +33,7 @@ class StillRefused(NamedTuple):
 @dataclass(frozen=True)
 class Recovery:
     inbox: Inbox
-    sources: Mapping[str, Source]
+    sources: Mapping[str, SourceConfig]
     selection: Selection
     #: Whether to take events so old that their IDs may have been pruned.
     admit_old: bool = False

@@ -9,7 +9,7 @@ from ..model.verdicts import Report, Verdict
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Globals, Job
 from ..running.plans import Plan
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..running.transitions import Result
 
 _PAGE = 50
@@ -17,7 +17,7 @@ _PAGE = 50
 
 def replay_each(
     dispatcher: Dispatcher,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, SourceConfig],
     records: Iterable[Record],
     plan: Plan,
     dry_run: bool = False,

@@ -6,7 +6,7 @@ from ..model.records import Outcome, Record, State, now
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
 from ..running.plans import Plan
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import events
 from ..store.database import Database
 from .replay import busy
@@ -14,7 +14,7 @@ from .replay import busy
 _PLAN = Plan((State.DISCARDED,), replay="restore")
 
 
-def restore(database: Database, source: Source, listed: Record) -> Report:
+def restore(database: Database, source: SourceConfig, listed: Record) -> Report:
     """Make a discarded event due, for the handlers that have not succeeded. Runs none."""
     try:
         report = _reopen(database, source, listed)
@@ -33,7 +33,7 @@ def restore(database: Database, source: Source, listed: Record) -> Report:
     return report
 
 
-def _reopen(database: Database, source: Source, listed: Record) -> Report:
+def _reopen(database: Database, source: SourceConfig, listed: Record) -> Report:
     with database.connect() as connection, connection.lock(listed.key):
         record = events.load(connection, listed.key)
         if record is None:

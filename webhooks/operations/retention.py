@@ -9,7 +9,7 @@ from ..model.refusals import KEPT_FOR
 from ..model.settings import Settings
 from ..model.verdicts import Report, Verdict
 from ..running import transitions
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import backfills, erasure, events, kept_refusals, removal
 from ..store.database import Database
 from .erasing import drop_late_conflicts
@@ -21,7 +21,7 @@ INTERVAL = timedelta(hours=1)
 
 
 def prune(
-    database: Database, settings: Settings, sources: Sequence[Source]
+    database: Database, settings: Settings, sources: Sequence[SourceConfig]
 ) -> Iterator[tuple[str, int]]:
     """Yields what each small batch dropped, and how many."""
     indexer = Indexer(database, sources)

@@ -8,11 +8,11 @@ from ..model.records import WAITING, Outcome, Selection, now
 from ..model.text import printable
 from ..running.dispatch import Dispatcher
 from ..running.plans import TASK
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import search
 
 
-def process(dispatcher: Dispatcher, sources: Mapping[str, Source], key: str) -> str:
+def process(dispatcher: Dispatcher, sources: Mapping[str, SourceConfig], key: str) -> str:
     dispatcher.database.commit_open_session()  # its snapshot may be older than the event
     selection = Selection(sources=tuple(sources), keys=(key,))
     record = search.oldest(dispatcher.database, selection) if is_key(key) else None

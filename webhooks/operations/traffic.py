@@ -10,7 +10,7 @@ from ..model.records import now
 from ..model.refusals import SIGNED_LOOKING, Cause
 from ..model.text import span
 from ..receiving.tally import Tally
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import kept_refusals, traffic
 from ..store.connection import Connection
 
@@ -87,7 +87,7 @@ def of(tally: Tally, sources: Sequence[str]) -> list[Traffic]:
         return [_read(connection, tally.sources[name]) for name in sources]
 
 
-def _read(connection: Connection, source: Source) -> Traffic:
+def _read(connection: Connection, source: SourceConfig) -> Traffic:
     delivered_at = traffic.last_delivery(connection, source.name)
     refusals, since = Counter[str](), Counter[str]()
     for slot, count in traffic.recent_counts(connection, source.name).items():

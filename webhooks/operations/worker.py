@@ -16,7 +16,7 @@ from ..model.text import counted
 from ..receiving.inbox import Inbox
 from ..running.dispatch import Dispatcher
 from ..running.jobs import Job
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..running.telemetry import carried
 from ..running.transitions import Result
 from ..store import due
@@ -66,7 +66,7 @@ class _Chore:
 @dataclass
 class Worker:
     dispatcher: Dispatcher
-    sources: Mapping[str, Source]
+    sources: Mapping[str, SourceConfig]
     burst: bool = False
     #: Set it to finish the current events and return.
     stopping: threading.Event = field(default_factory=threading.Event)
@@ -236,7 +236,7 @@ class Worker:
                 thread.start()
                 self._backfills.append(thread)
 
-    def _backfill(self, source: Source) -> None:
+    def _backfill(self, source: SourceConfig) -> None:
         dispatcher = self.dispatcher
         inbox = Inbox(dispatcher.database, dispatcher)
         every = dispatcher.settings.backfill_every.total_seconds()

@@ -30,7 +30,7 @@ from ..providers.kit.payloads import as_text, payload_digest
 from ..providers.kit.unsigned_details import UnsignedDetails
 from ..running import tracing
 from ..running.jobs import Contexts
-from ..running.source import Source
+from ..running.source import SourceConfig
 
 MAX_ID_LENGTH = 1024
 MAX_TYPE_OR_TENANT_LENGTH = 255
@@ -45,7 +45,7 @@ T = TypeVar("T")
 class Arrival:
     """A parsed event with its key and digest, which is enough to answer a duplicate."""
 
-    source: Source
+    source: SourceConfig
     parsed: ParsedEvent
     tenant: str | None
     key: str
@@ -129,7 +129,7 @@ class Arrival:
         """A copy for a temporary file: redacted, and without its source, which cannot be saved."""
         return replace(
             self,
-            source=cast(Source, None),
+            source=cast(SourceConfig, None),
             parsed=self._redacted(),
             headers=self.headers().copy,
             _storable_headers=None,
@@ -143,7 +143,10 @@ class Arrival:
 
 
 def arrivals_in(
-    source: Source, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]] = ()
+    source: SourceConfig,
+    delivery: Delivery,
+    tenant: str | None,
+    secrets: Sequence[Secret[str]] = (),
 ) -> list[Arrival]:
     """The events in a delivery. Raises :class:`NotAnEvent`."""
     elements = _parse(source.provider, delivery)
@@ -183,7 +186,7 @@ def arrivals_in(
 
 
 def arrival(
-    source: Source,
+    source: SourceConfig,
     element: ParsedEvent | Defect,
     tenant: str | None,
     received_at: datetime,

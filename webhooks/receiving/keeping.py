@@ -7,7 +7,7 @@ from ..errors import ConfigurationError
 from ..model.credentials import Secret, bare_url, is_credential, storable
 from ..model.refusals import KeptRequest
 from ..providers.kit.base import Delivery, Provider
-from ..running.source import Source
+from ..running.source import SourceConfig
 from .arrivals import without_credentials
 
 
@@ -32,7 +32,7 @@ def check_keepable(most: object, provider: Provider, *, deduplicate: bool, redac
 
 
 def to_keep(
-    source: Source, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]]
+    source: SourceConfig, delivery: Delivery, tenant: str | None, secrets: Sequence[Secret[str]]
 ) -> KeptRequest:
     url, query = bare_url(delivery.url), delivery.url.partition("?")[2]
     is_harmless = not is_credential("", query, secrets) and storable({"": f"?{query}"})

@@ -22,7 +22,7 @@ from ..model.refusals import (
     KeptRequest,
     Slot,
 )
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import kept_refusals, traffic
 from ..store.connection import Connection
 from ..store.database import Database
@@ -63,7 +63,9 @@ class Tally:
     A thread writes them, and lives only while there are some.
     """
 
-    def __init__(self, database: Database, sources: Mapping[str, Source], since: datetime) -> None:
+    def __init__(
+        self, database: Database, sources: Mapping[str, SourceConfig], since: datetime
+    ) -> None:
         self.database, self.sources = database, sources
         #: When the app started. A source that has never had a delivery is silent from then.
         self.since = since
@@ -81,7 +83,9 @@ class Tally:
         if write_soon:
             self._write_soon()
 
-    def refused(self, source: Source, cause: Cause, request: KeptRequest | None = None) -> None:
+    def refused(
+        self, source: SourceConfig, cause: Cause, request: KeptRequest | None = None
+    ) -> None:
         if request and request.size > MAX_BYTES_EACH:
             log.warning("%s: a refused request is too large to keep", source.name)
             request = None
@@ -160,7 +164,7 @@ class Tally:
         finally:
             self._writing.release()
 
-    def _store(self, connection: Connection, source: Source, notes: _Notes) -> None:
+    def _store(self, connection: Connection, source: SourceConfig, notes: _Notes) -> None:
         traffic.note(connection, source.name, self.since, notes.delivered_at)
         if notes.counts:
             traffic.add_counts(connection, source.name, notes.counts)

@@ -10,7 +10,7 @@ from ..model.events import digest
 from ..model.records import KeyKind, now
 from ..model.refusals import Cause
 from ..providers.kit.base import Answer, Delivery, Provider, TooManyEvents
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..store import keys
 from ..store.database import Database
 
@@ -28,13 +28,17 @@ def cause_of(error: InvalidSignature) -> Cause:
 
 
 @handles_secrets
-def check_signature(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -> None:
+def check_signature(
+    source: SourceConfig, delivery: Delivery, secrets: Sequence[Secret[str]]
+) -> None:
     """As :func:`verify`, but it answers no handshake."""
     _verified_secret(source.provider, delivery, [secret.value for secret in secrets])
 
 
 @handles_secrets
-def verify(source: Source, delivery: Delivery, secrets: Sequence[Secret[str]]) -> Answer | None:
+def verify(
+    source: SourceConfig, delivery: Delivery, secrets: Sequence[Secret[str]]
+) -> Answer | None:
     """Raises :class:`InvalidSignature` for a stranger's request. Returns a handshake's answer."""
     provider, plain = source.provider, [secret.value for secret in secrets]
     return provider.answer_unsigned_handshake(

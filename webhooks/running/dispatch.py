@@ -18,7 +18,7 @@ from .attempt import Attempt, Surroundings
 from .failures import ProcessDied, failure_of
 from .jobs import Job, Opening
 from .plans import REDELIVERY, Plan
-from .source import Source
+from .source import SourceConfig
 from .transitions import Result
 from .unstored import UnstoredAttempt
 
@@ -37,7 +37,7 @@ class Dispatcher:
         """A connection for running many events."""
         return HeldConnection(self.database, background=not self.contexts.in_request())
 
-    def process(self, source: Source, key: str, plan: Plan) -> Result | None:
+    def process(self, source: SourceConfig, key: str, plan: Plan) -> Result | None:
         """:meth:`run`, on a connection of its own."""
         with HeldConnection(self.database) as held:
             return self.run(held, Job(source, key, plan))
@@ -74,7 +74,7 @@ class Dispatcher:
                     yield refusal
 
     def first_attempt(
-        self, connection: Connection, source: Source, record: Record
+        self, connection: Connection, source: SourceConfig, record: Record
     ) -> Result | None:
         """Store a new event and run it, the insert counting the attempt. ``None`` if not new."""
         with connection.lock(record.key):
@@ -177,7 +177,7 @@ class Dispatcher:
                 return events.load(connection, job.key)
         return record
 
-    def _bury(self, connection: Connection, source: Source, record: Record) -> Result:
+    def _bury(self, connection: Connection, source: SourceConfig, record: Record) -> Result:
         error = ProcessDied("the last attempt never ended: its process or connection was lost")
         unsettled = [name for name, outcome in record.handlers.items() if not outcome.settled]
         transitions.end(record, State.DEAD)
@@ -190,5 +190,5 @@ class Dispatcher:
         return result
 
 
-def _was_answered(connection: Connection, source: Source, record: Record) -> bool:
+def _was_answered(connection: Connection, source: SourceConfig, record: Record) -> bool:
     return bool(source.reply_to(record.type)) and replies.exists(connection, record.key)

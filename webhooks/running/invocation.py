@@ -12,12 +12,12 @@ from ..store.transaction import Transaction
 from . import ordering
 from .failures import MissingHandler
 from .once import Key, key_text
-from .source import Source
+from .source import SourceConfig
 
 
 def invoke(
     transaction: Transaction,
-    source: Source,
+    source: SourceConfig,
     record: Record,
     name: str,
     *,
@@ -39,7 +39,7 @@ def invoke(
 
 def _call_unless_skipped(
     transaction: Transaction,
-    source: Source,
+    source: SourceConfig,
     record: Record,
     handler: Handler,
     event: Event,

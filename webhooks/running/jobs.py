@@ -14,7 +14,7 @@ from ..model.settings import Settings
 from ..store.rows import Fetched
 from . import transitions
 from .plans import Plan
-from .source import Source
+from .source import SourceConfig
 from .transitions import Result
 
 
@@ -49,7 +49,7 @@ class Opening(NamedTuple):
 
 @dataclass
 class Job:
-    source: Source
+    source: SourceConfig
     key: str
     plan: Plan
     #: Stands in for a pruned payload.

@@ -13,7 +13,7 @@ from ..model.handlers import require_finished
 from ..model.logs import fields, log, log_event
 from ..model.records import Outcome, Record, State
 from ..store.connection import Connection
-from .source import Source
+from .source import SourceConfig
 from .transitions import Result
 
 
@@ -26,7 +26,7 @@ class Notifier:
 
     app: object
 
-    def stored(self, connection: Connection, source: Source, record: Record) -> None:
+    def stored(self, connection: Connection, source: SourceConfig, record: Record) -> None:
         is_defect = record.defect and not record.erased
         level = logging.ERROR if is_defect else logging.DEBUG
         if record.started_at is None:  # otherwise its attempt's line follows at once
@@ -38,12 +38,12 @@ class Notifier:
                 connection, signals.event_dead, source, lambda: record, errors={}, seconds={}
             )
 
-    def unstored(self, connection: Connection, source: Source, record: Record) -> None:
+    def unstored(self, connection: Connection, source: SourceConfig, record: Record) -> None:
         if record.started_at is None:
             log_event(logging.INFO, record, record.state.value, f"{record.state}, and not stored")
         self._about(connection, signals.event_received, source, lambda: record)
 
-    def attempted(self, connection: Connection, source: Source, result: Result) -> None:
+    def attempted(self, connection: Connection, source: SourceConfig, result: Result) -> None:
         record, state = result.record, result.record.state
         level = logging.ERROR if state is State.DEAD else logging.INFO
         detail = f"{state} (attempt {record.attempts})"
@@ -59,12 +59,12 @@ class Notifier:
         elif state is State.DONE:
             about(signals.event_done, seconds=result.seconds)
 
-    def conflict(self, connection: Connection, source: Source, record: Record) -> None:
+    def conflict(self, connection: Connection, source: SourceConfig, record: Record) -> None:
         detail = "arrived again with different content, which is kept as a conflict"
         log_event(logging.ERROR, record, "conflict", detail)
         self._about(connection, signals.conflict_received, source, lambda: record)
 
-    def duplicate(self, source: Source, event_id: str, record: Callable[[], Record]) -> None:
+    def duplicate(self, source: SourceConfig, event_id: str, record: Callable[[], Record]) -> None:
         """``record`` is called only for a receiver, because making one serialises the payload."""
         if log.isEnabledFor(logging.INFO):
             extra = fields(source.name, "duplicate", event_id)
@@ -75,7 +75,7 @@ class Notifier:
         self,
         connection: Connection | None,
         signal: Signal,
-        source: Source,
+        source: SourceConfig,
         record: Callable[[], Record],
         **more: Any,
     ) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..model.records import UNFINISHED, WAITING, Origin, Outcome, Record, State, now
-from .source import Source
+from .source import SourceConfig
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Plan:
         """Whether it runs the handlers that ``replay --file --handler`` has left out."""
         return self.is_delivery and record.origin is Origin.FILE_IN_PART
 
-    def handlers(self, source: Source, record: Record) -> list[str]:
+    def handlers(self, source: SourceConfig, record: Record) -> list[str]:
         """The names of the handlers to run, in order.
 
         They match the event now or did so earlier, so this process may lack some.

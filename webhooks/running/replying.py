@@ -20,7 +20,7 @@ from ..store.database import Database
 from ..store.transaction import Transaction
 from . import failures, races, telemetry, tracing
 from .failures import TimedOut
-from .source import Source
+from .source import SourceConfig
 from .timeouts import TimeLimit
 
 #: Turns what a reply returned into the response to store. It may raise to roll the reply back.
@@ -39,7 +39,7 @@ class NotFinal(Exception):
 class Replying:
     database: Database
     settings: Settings
-    source: Source
+    source: SourceConfig
     reply: Reply
     record: Record
     render: Render

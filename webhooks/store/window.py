@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LEASE_SECONDS = 6
 _SECONDS_BETWEEN_PROBES = 1
 _SECONDS_FOR_AN_ANSWER = 2
+_MOST_SECONDS = 366 * 86_400
 
 # A key's value is its mark, the start of the event's digest and, while it runs, its holder.
 # A holder's own keys count as free, because the client may send a script twice.
@@ -77,7 +78,7 @@ class Window:
     :doc:`/howto/window`.
 
     :param client: A ``redis.Redis``. Its timeouts and retries apply.
-    :param seconds: How long an event is remembered. A number above 0, or a ``timedelta``.
+    :param seconds: How long an event is remembered. A number or a ``timedelta``, up to a year.
     :param prefix: Each key starts with this and a colon. Give each app that shares a Redis
         database its own.
     """
@@ -97,7 +98,9 @@ class Window:
             )
         if not (isinstance(prefix, str) and prefix):
             raise ConfigurationError(f"prefix= must be a string that is not empty, not {prefix!r}.")
-        self._keys = WindowKeys(client, seconds_above_zero(seconds, "seconds="), prefix)
+        if (length := seconds_above_zero(seconds, "seconds=")) > _MOST_SECONDS:
+            raise ConfigurationError(f"seconds= may be a year at most, not {seconds!r}.")
+        self._keys = WindowKeys(client, length, prefix)
 
 
 def keys_of(window: Window) -> "WindowKeys":

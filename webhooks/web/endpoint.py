@@ -27,7 +27,7 @@ from ..receiving.keeping import to_keep
 from ..receiving.verification import PATH_CHARACTERS, bind_token, cause_of, tenant_url, verify
 from ..running import tracing
 from ..running.notify import send
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime, setting_name
 from ..signals import delivery_answered
 from ..store.database import DATABASE_ERRORS
@@ -45,7 +45,7 @@ _CHUNKED_HINT = (
 )
 
 
-def read_body(runtime: Runtime, source: Source) -> None:
+def read_body(runtime: Runtime, source: SourceConfig) -> None:
     """Cache the raw body under our limits, before the app's hooks can consume it."""
     sentry.withhold_request()
     limit = runtime.settings.max_body_bytes or source.provider.max_body_bytes
@@ -75,7 +75,7 @@ def _dropped_by_server() -> bool:
     )
 
 
-def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer | Response:
+def serve(runtime: Runtime, source: SourceConfig, tenant: str | None) -> Answer | Response:
     # The request is never a local variable here, because its repr shows the URL's query.
     delivery = Delivery(
         request.get_data(),
@@ -104,7 +104,7 @@ def serve(runtime: Runtime, source: Source, tenant: str | None) -> Answer | Resp
 
 
 def _receive_past_stale_connection(
-    runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
+    runtime: Runtime, source: SourceConfig, delivery: Delivery, tenant: str | None
 ) -> Answer | Response:
     """Receive the delivery, and try again if a pooled connection turns out to be closed.
 
@@ -120,7 +120,7 @@ def _receive_past_stale_connection(
 
 
 def _receive(
-    runtime: Runtime, source: Source, delivery: Delivery, tenant: str | None
+    runtime: Runtime, source: SourceConfig, delivery: Delivery, tenant: str | None
 ) -> Answer | Response:
     secrets = _secrets(source, delivery, tenant)
     is_verified = False
@@ -162,7 +162,7 @@ def _receive(
     )
 
 
-def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence[Secret[str]]:
+def _secrets(source: SourceConfig, delivery: Delivery, tenant: str | None) -> Sequence[Secret[str]]:
     if tenant and (len(tenant) > MAX_TYPE_OR_TENANT_LENGTH or not tenant.isprintable()):
         raise Refusal(401, _NO_SECRET, "The tenant is too long or is not printable.")
     try:
@@ -178,7 +178,9 @@ def _secrets(source: Source, delivery: Delivery, tenant: str | None) -> Sequence
     return secrets
 
 
-def _unknown_tenant(source: Source, delivery: Delivery, tenant: str | None, hint: str) -> Refusal:
+def _unknown_tenant(
+    source: SourceConfig, delivery: Delivery, tenant: str | None, hint: str
+) -> Refusal:
     # The provider cannot verify without a secret. Header names decide if the request looks signed.
     if not any(map(_SIGNATURE_HEADER.search, delivery.headers)):
         return Refusal(401, _NO_SECRET, hint)
@@ -186,7 +188,7 @@ def _unknown_tenant(source: Source, delivery: Delivery, tenant: str | None, hint
     return Refusal(401, _NO_SECRET, hint, counted_as=Cause.UNKNOWN_TENANT, kept=kept)
 
 
-def _hint(source: Source, delivery: Delivery) -> str:
+def _hint(source: SourceConfig, delivery: Delivery) -> str:
     length = delivery.headers.get("Content-Length", "0")
     if length.isascii() and length.isdigit() and length.lstrip("0") and not delivery.body:
         return "The body was empty: something, such as a WSGI middleware, had already read it."
@@ -212,7 +214,7 @@ def _headers() -> Headers:
     )
 
 
-def public_url(source: Source, request: Request, tenant: str | None) -> str:
+def public_url(source: SourceConfig, request: Request, tenant: str | None) -> str:
     """The URL as the provider signed it. ``request.url`` would undo some of its escapes."""
     environ = request.environ
     if source.url:

@@ -10,7 +10,7 @@ from ..model.logs import fields, log
 from ..model.refusals import Cause, KeptRequest
 from ..providers.kit.base import Answer
 from ..running.notify import send
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from ..signals import delivery_refused
 from .answers import problem, unavailable
@@ -45,14 +45,14 @@ class Refusal(Exception):
         self.is_reported = is_reported
 
 
-def refuse(runtime: Runtime, source: Source, refusal: Refusal) -> Answer:
+def refuse(runtime: Runtime, source: SourceConfig, refusal: Refusal) -> Answer:
     status, detail = refusal.status, f"{refusal.cause[:1].upper()}{refusal.cause[1:]}."
     report(runtime, source, refusal)
     answer = unavailable(detail) if status == 503 else problem(status, detail)
     return source.provider.adapt_usual_answer(answer)
 
 
-def report(runtime: Runtime, source: Source, refusal: Refusal) -> None:
+def report(runtime: Runtime, source: SourceConfig, refusal: Refusal) -> None:
     status = refusal.status
     forget_locals(refusal.error)  # a parser, `tenant` or `accept` may have read a credential
     with sentry.muted() if refusal.is_reported else nullcontext():

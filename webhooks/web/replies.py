@@ -15,7 +15,7 @@ from ..receiving.receipts import Receipt
 from ..running.failures import outcome_of
 from ..running.notify import send
 from ..running.replying import NotFinal
-from ..running.source import Source
+from ..running.source import SourceConfig
 from ..runtime import Runtime
 from .answers import problem
 from .refusing import Refusal, refuse, report
@@ -25,7 +25,7 @@ from .stored_responses import as_stored, buffer, is_final, restore
 reply_raised = Signal()
 
 
-def needs_reply(source: Source, arrivals: Sequence[Arrival]) -> bool:
+def needs_reply(source: SourceConfig, arrivals: Sequence[Arrival]) -> bool:
     """Whether the delivery needs a reply. A batch that needs one raises :class:`Refusal`."""
     if not source.replies.types:
         return False
@@ -79,7 +79,9 @@ def _adapt(response: Response, arrival: Arrival) -> None:
     response.set_data(adapted.body)
 
 
-def answer_to_failure(runtime: Runtime, source: Source, failure: ReplyFailed) -> Answer | Response:
+def answer_to_failure(
+    runtime: Runtime, source: SourceConfig, failure: ReplyFailed
+) -> Answer | Response:
     """A failed reply stores nothing, so its delivery is logged and counted as a refusal."""
     error, hint = failure.error, f"{failure}."
     if isinstance(error, NotFinal):
