@@ -124,6 +124,16 @@ def test_a_conflict_is_kept_for_a_person(shop, window, on_conflict, status):
     assert shop.json("list", "--state", "conflict") == []
 
 
+def test_the_dashboard_says_why_it_shows_no_events(lite, window):
+    lite.ledger(deduplicate=window)
+    lite.app.register_blueprint(Dashboard(lite.hooks, authorize=lambda: True), url_prefix="/d")
+    lite.deliver()
+    assert "only its failures and conflicts" in lite.client.get("/d/").text
+    page = lite.client.get("/d/sources/stripe").text
+    assert "an event that succeeds is not stored" in page
+    assert "None yet" not in page
+
+
 def test_a_mixed_batch(shop, window):
     @batch_source(shop, window).on("*")
     def credit(event):

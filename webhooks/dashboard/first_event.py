@@ -19,9 +19,10 @@ _TEST_EVENT = {"id": "test_1", "type": "test.ping"}
 class Start(NamedTuple):
     source: str
     url: str
-    #: ``None`` if only the provider can make an event for this source.
+    #: ``None`` if ``send`` cannot make an event of an empty payload.
     command: str | None
     needs_tenant: bool
+    has_window: bool
 
 
 def starts(runtime: Runtime) -> list[Start]:
@@ -38,7 +39,7 @@ def _start(runtime: Runtime, source: SourceConfig) -> Start:
         send = [runtime.name, "send", source.name, "-", *options, "--to", url]
         send += ["--tenant", tenant] if tenant else []
         command = f"cd {shlex.quote(os.getcwd())} && echo '{{}}' | {shlex.join(flask + send)}"
-    return Start(source.name, url, command, needs_tenant=bool(tenant))
+    return Start(source.name, url, command, bool(tenant), has_window=bool(source.window))
 
 
 def _test_options(source: SourceConfig, url: str) -> list[str]:

@@ -80,6 +80,7 @@ class SourcePages:
             ignored_cap=IGNORED_CAP if sum(it.events for it in ignored) >= IGNORED_CAP else None,
             traffic=flow,
             meanings=_MEANINGS,
+            has_window=bool(source.window),
             keeps_refused=bool(source.keep_refused),
             can_backfill=source.backfill is not None,
             backfill=catching_up.status(runtime.database, name),

@@ -3,7 +3,7 @@
 import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -26,11 +26,9 @@ _LIKELY_CREDENTIAL = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_CREDENTIAL_VALUE = re.compile(r"(?:bearer \S+|basic [\w+/=]{12,})$", re.IGNORECASE)
 # Proxies repeat the URL in headers such as X-Original-Uri.
-_CREDENTIAL_VALUE = re.compile(
-    r"^(?:bearer\ \S+|basic\ [\w+/=]{12,})$ | [?&][\w.-]{0,40}(?:token|secret|key|password)=",
-    re.IGNORECASE | re.VERBOSE,
-)
+_CREDENTIAL_IN_URL = re.compile(r"[?&][\w.-]{0,40}(?:token|secret|key|password)=", re.IGNORECASE)
 
 
 class Secret(Generic[T]):
@@ -47,7 +45,7 @@ class Secret(Generic[T]):
 
 def is_credential(name: str, value: str, secrets: Iterable[Secret[str]] = ()) -> bool:
     """Whether a header is surely a credential. None of the user's code sees such a header."""
-    return bool(_CREDENTIAL.search(name)) or any(
+    return _has(_CREDENTIAL, name) or any(
         value == secret.value or (len(secret.value) >= _SHORTEST_SOUGHT and secret.value in value)
         for secret in secrets
     )
@@ -61,8 +59,18 @@ def storable(headers: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in headers.items()
-        if not (_LIKELY_CREDENTIAL.search(name) or _CREDENTIAL_VALUE.search(value))
+        if not (
+            _has(_LIKELY_CREDENTIAL, name)
+            or _CREDENTIAL_VALUE.match(value)
+            or _CREDENTIAL_IN_URL.search(value)
+        )
     }
+
+
+@lru_cache(maxsize=256)
+def _has(pattern: re.Pattern[str], header_name: str) -> bool:
+    """Every delivery has much the same names, and the patterns are slow."""
+    return bool(pattern.search(header_name))
 
 
 def masked(text: str, secrets: Iterable[Secret[str]]) -> str:

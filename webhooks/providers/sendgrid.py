@@ -1,6 +1,7 @@
 """https://github.com/sendgrid/docs, under content/docs/for-developers/tracking-events/"""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature as Mismatch
@@ -78,6 +79,7 @@ def _event(element: Any) -> ParsedEvent:
     return ParsedEvent(event_id, event_type, element, moment(dig(element, "timestamp")))
 
 
+@lru_cache(maxsize=64)
 def _key(secret: str) -> ec.EllipticCurvePublicKey:
     try:
         key = load_der_public_key(decode(secret, "base64"))

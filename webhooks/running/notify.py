@@ -49,7 +49,7 @@ class Notifier:
         detail = f"{state} (attempt {record.attempts})"
         if state is State.DEAD and result.errors:
             detail += f": {result.complaint}"
-        has_failed = bool(result.ran and result.raised(Outcome.FAILED))
+        has_failed = bool(result.ran and result.errors and result.raised(Outcome.FAILED))
         log_event(level, record, state.value, detail, is_reported=has_failed)
         about = partial(self._about, connection, source=source, record=lambda: record)
         if state is State.DEAD:

@@ -29,11 +29,10 @@ _MOST_SECONDS = 366 * 86_400
 _CLAIM = """
 local holder, taken = ARGV[1], {}
 for i, key in ipairs(KEYS) do
-  local value = redis.call('GET', key)
-  if value and string.sub(value, -#holder) ~= holder then
-    taken[tostring(i - 1)] = value
-  else
-    redis.call('SET', key, 'running ' .. ARGV[i + 2] .. holder, 'PX', ARGV[2])
+  local running = 'running ' .. ARGV[i + 2] .. holder
+  if not redis.call('SET', key, running, 'NX', 'PX', ARGV[2]) then
+    local value = redis.call('GET', key)
+    if value ~= running then taken[tostring(i - 1)] = value end
   end
 end
 return cjson.encode(taken)
