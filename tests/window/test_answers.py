@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from webhooks import ConfigurationError, GiveUp, Retry, Window, signals
 from webhooks.dashboard import Dashboard
-from webhooks.providers import Mailgun
+from webhooks.providers import Adyen, Mailgun
 from webhooks.testing import reset
 
 from ..support.services import REDIS
@@ -256,3 +256,17 @@ def test_the_missing_extra_is_named(client, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     with pytest.raises(ConfigurationError, match=r"flask-webhook-inbox\[redis\]"):
         Window(client, seconds=1)
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("details_first", [False, True])
+def test_copies_with_and_without_unsigned_details_run_once(lite, window, details_first, together):
+    lite.ledger("adyen", Adyen(), secret="AB" * 32, deduplicate=window)
+    bare = {"eventCode": "REFUND", "pspReference": "psp_1", "success": "true"}
+    detailed = [{**bare, "additionalData": {"note": note}} for note in "ab"]
+    copies = [detailed[0], bare] if details_first else [bare, *detailed]
+    items = [{"NotificationRequestItem": it} for it in copies]
+    for some in [items] if together else [[it] for it in items]:
+        lite.deliver({"notificationItems": some}, "adyen")
+    assert len(lite.effects()) == 1
+    assert len(lite.json("list", "--state", "conflict")) == (0 if details_first else 2)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import sqlalchemy as sa
 
 from webhooks.store.window import LEASE_SECONDS
 
@@ -105,3 +106,52 @@ def test_a_handler_that_times_out_is_stored(shop, window, client, prefix):
     assert first.result().status_code == 500
     assert shop.deliver().status_code == 200
     assert shop.effects() == ["before", "after", "hangs"]
+
+
+@pytest.mark.usefixtures("quick_renewals")
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_timeout_that_cannot_be_stored_gives_up_its_key(shop, window, client, prefix, caplog):
+    go, is_down = threading.Event(), threading.Event()
+
+    @shop.source(deduplicate=window).on("*", timeout=0.5)
+    def credit(event):
+        shop.write(event.id)
+        if "unrecorded" not in caplog.text:
+            is_down.set()
+            assert go.wait(60)
+
+    def refuse(*_):
+        if is_down.is_set():
+            raise sa.exc.TimeoutError("the pool is empty")
+
+    with shop.app.app_context():
+        sa.event.listen(shop.db.engine, "checkout", refuse)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(shop.deliver)
+        try:
+            eventually(lambda: "unrecorded" in caplog.text)
+            is_down.clear()
+            eventually(lambda: marks(client, prefix) != ["running"])
+            assert shop.deliver().status_code == 200
+        finally:
+            go.set()
+    assert (first.result().status_code, shop.effects()) == (503, ["evt_1"])
+
+
+@pytest.mark.usefixtures("quick_renewals")
+def test_a_slow_callback_does_not_keep_its_key_running(lite, window, client, prefix):
+    go = threading.Event()
+
+    @lite.source(deduplicate=window).on("*")
+    def credit(event):
+        lite.write(event.id)
+        lite.hooks.after_commit(partial(go.wait, 120))
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lite.deliver)
+        try:
+            eventually(lambda: marks(client, prefix) == ["done"])
+            assert lite.deliver().status_code == 200
+        finally:
+            go.set()
+    assert lite.effects() == ["evt_1"]

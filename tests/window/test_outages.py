@@ -167,3 +167,23 @@ def test_once_makes_a_handler_exact_again(shop, window, own_redis):
         assert shop.deliver(stripe_event()).status_code == 200
         own_redis.client.flushall()
     assert (shop.effects(), shop.states()) == (["evt_1"], {})
+
+
+def test_any_error_of_the_client_is_an_outage(lite, own_redis):
+    class Expired(redis.CredentialProvider):
+        def get_credentials(self):
+            raise LookupError("the token has expired")
+
+    client = redis.Redis(host="127.0.0.1", port=own_redis.port, credential_provider=Expired())
+    lite.ledger(deduplicate=Window(client, seconds=60))
+    assert (lite.deliver().status_code, lite.states()) == (200, {"evt_1": "done"})
+    assert "the token has expired" in lite.cli("check").output
+
+
+def test_a_copy_of_an_event_from_before_the_window_runs_again(lite, make_shop, window):
+    lite.ledger()
+    lite.deliver()
+    later = make_shop(lite.url)
+    later.ledger(deduplicate=window)
+    later.deliver()
+    assert lite.effects() == ["evt_1"] * 2

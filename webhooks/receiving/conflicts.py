@@ -16,7 +16,14 @@ def keep_if_conflict(
 ) -> bool:
     if not is_conflict(connection, arrival, seen):
         return False
-    record = arrival.conflict_record(seen.digest)
+    return keep_conflict(connection, notifier, arrival, seen.digest)
+
+
+def keep_conflict(
+    connection: Connection, notifier: Notifier, arrival: Arrival, first_digest: str
+) -> bool:
+    """False if the event has been erased."""
+    record = arrival.conflict_record(first_digest)
     events.add(connection, record)
     # `erase` may have come in between, and looked for conflicts before this one was stored.
     latest = events.glances(connection, [arrival.key]).get(arrival.key)

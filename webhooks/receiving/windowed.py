@@ -13,7 +13,7 @@ from ..running.plans import REDELIVERY
 from ..store.holding import HeldConnection
 from ..store.window import Entry, Mark, WindowKeys
 from .arrivals import Arrival
-from .conflicts import keep_if_conflict
+from .conflicts import keep_conflict, keep_if_conflict
 from .lease import Lease
 from .receipts import Receipt, receipt_of
 
@@ -32,12 +32,12 @@ class Windowed:
         """A receipt for each, or ``None`` for one that must take the stored path."""
         firsts: dict[str, Arrival] = {}
         for arrival in arrivals:
-            # A person must see a defect. Unsigned details can be compared only with a payload.
-            if not (arrival.defect or arrival.unsigned_details()):
+            if not arrival.defect:  # a person must see that
                 firsts.setdefault(arrival.key, arrival)
         settled: dict[str, _Settled] = {}
         g = Globals.KEPT if len(arrivals) == 1 else Globals.COPIED
         with HeldConnection(self.dispatcher.database, lazy=True) as held:
+            held.get()  # commits the app's Session, even if every event is a duplicate
             left = list(firsts.values())
             while left:
                 left = self._settle(held, left, g, settled)
@@ -77,12 +77,15 @@ class Windowed:
     ) -> Receipt | None:
         job = Job(arrival.source, arrival.key, REDELIVERY, g=g)
         on_stored = partial(lease.end, arrival.key, Mark.STORED)
+        if arrival.unsigned_details():  # those of its copies can be compared only with a payload
+            on_stored()
+            return None
+        record, on_end = arrival.first_record(), partial(lease.end, arrival.key, Mark.DONE)
         try:
-            result = self.dispatcher.run_unstored(held, job, arrival.first_record(), on_stored)
+            result = self.dispatcher.run_unstored(held, job, record, on_stored, on_end)
         except InProgress:  # it failed, and the table has it from before Redis forgot it
             on_stored()
             return None
-        lease.end(arrival.key, Mark.DONE)
         return receipt_of(result)
 
     def _receipts(
@@ -97,14 +100,20 @@ class Windowed:
                 yield None
                 continue
             entry, receipt = settled[arrival.key]
-            if not entry.is_of(arrival.digest) and self._keep_conflict(held, arrival, entry):
+            if self._keep_if_conflict(held, arrival, entry):
                 yield Receipt(Verdict.CONFLICT)
             elif firsts[arrival.key] is arrival or receipt.verdict is Verdict.BUSY:
                 yield receipt
             else:
                 yield receipt._replace(verdict=Verdict.DUPLICATE)
 
-    def _keep_conflict(self, held: HeldConnection, arrival: Arrival, entry: Entry) -> bool:
-        connection, seen = held.get(), Glance(State.DONE, entry.digest, None)
+    def _keep_if_conflict(self, held: HeldConnection, arrival: Arrival, entry: Entry) -> bool:
+        is_alike = entry.is_of(arrival.digest)
+        if is_alike and not (entry.mark is Mark.DONE and arrival.unsigned_details()):
+            return False
+        connection, notifier = held.get(), self.dispatcher.notifier
         connection.take()
-        return keep_if_conflict(connection, self.dispatcher.notifier, arrival, seen)
+        if is_alike:  # the first copy had no unsigned details, or it would have been stored
+            return keep_conflict(connection, notifier, arrival, arrival.digest)
+        seen = Glance(State.DONE, entry.digest, None)
+        return keep_if_conflict(connection, notifier, arrival, seen)

@@ -87,19 +87,30 @@ class Dispatcher:
             return Attempt(self._around, job, opening).run(connection)
 
     def run_unstored(
-        self, held: HeldConnection, job: Job, record: Record, on_stored: Callable[[], None]
+        self,
+        held: HeldConnection,
+        job: Job,
+        record: Record,
+        on_stored: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> Result:
-        """Run a new event that a window remembers. It is stored only if a handler fails."""
+        """Run a new event that a window remembers. It is stored only if a handler fails.
+
+        ``on_end`` is called before the callbacks and signals, which may hang or kill the process.
+        """
         with sentry.isolated(), self.contexts.for_event(job.g):
             try:
                 connection = held.get()
-                if record.state is not State.PENDING:
-                    self.notifier.unstored(connection, job.source, record)
-                    return Result(record)
-                transitions.open_attempt(record, self.settings)
+                if has_handlers := record.state is State.PENDING:
+                    transitions.open_attempt(record, self.settings)
                 self.notifier.unstored(connection, job.source, record)
-                opening = Opening(record, [*record.handlers])
-                return UnstoredAttempt(self._around, job, opening, on_stored).run(connection)
+                if has_handlers:
+                    opening = Opening(record, [*record.handlers])
+                    result = UnstoredAttempt(self._around, job, opening, on_stored).run(connection)
+                else:
+                    result = Result(record)
+                on_end()
+                return result
             finally:
                 held.end_event()
 

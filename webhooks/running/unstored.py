@@ -8,6 +8,7 @@ from ..store import events
 from ..store.connection import Connection
 from ..store.transaction import Transaction
 from .attempt import Attempt, Surroundings
+from .failures import TimedOut
 from .jobs import Job, Opening
 from .transitions import Result
 
@@ -43,6 +44,11 @@ class UnstoredAttempt(Attempt):
         if not self._is_stored:
             self._store(connection)
         super()._save_failure(connection, name, error)
+
+    def _rescue(self, name: str, error: TimedOut, callbacks: list[Callable[[], object]]) -> None:
+        super()._rescue(name, error, callbacks)
+        # Even if storing it failed, its copies go to the table. The hung thread may never return.
+        self._on_stored()
 
     def _store(self, connection: Connection) -> None:
         record = self._result.record

@@ -146,7 +146,7 @@ class Database:
     @contextmanager
     def users_transaction(self, connection: Connection) -> Iterator[Transaction]:
         """One real commit for the block. It must end its use of the Session before it leaves."""
-        inside = False
+        inside, transaction = False, None
         try:
             transaction = Transaction(self.sessions, connection, self._bystander)
             listeners.watch_session(self.sessions, transaction.session)
@@ -157,6 +157,8 @@ class Database:
         except BaseException as error:
             # An outage is not the fault of the code that it interrupts.
             outage = not inside and isinstance(error, sa.exc.OperationalError)
+            if transaction and inside:
+                outage = isinstance(transaction.failure_to_begin, DATABASE_ERRORS)
             if connection.is_taken:
                 outage |= connection.core.invalidated
                 _go_home_or_close(connection)

@@ -13,9 +13,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, SessionTransaction
 
+from ..errors import Unavailable
 from .activity import activity_of, holds_writes
 from .connection import Connection
-from .dialects import Standing
+from .dialects import Standing, describe
 from .guard import Guard
 from .private import replace_options
 from .sessions import Sessions
@@ -40,6 +41,8 @@ class Transaction:
         #: Holds the database's own transaction once that has begun. Leaving it commits.
         self.real = ExitStack()
         self._guard: Guard | None = None
+        #: Why the real transaction could not begin. Users' code may have caught that error.
+        self.failure_to_begin: BaseException | None = None
         #: True for a view, whose uncommitted writes are dropped. A handler's are always kept.
         self.keeps_only_commits = False
         self.is_joined = False
@@ -64,11 +67,15 @@ class Transaction:
         return self._guard or self._begin_for_real()
 
     def _begin_for_real(self) -> Guard:
+        self._refuse_if_begin_failed()
         connection = self._connection
         token = _current.set(None)  # these statements are ours, and must not meet the guard
         try:
             connection.take()
             self.real.enter_context(connection.transaction(for_users=True))
+        except BaseException as error:
+            self.failure_to_begin = error
+            raise
         finally:
             _current.reset(token)
         # A second Session on this connection must not see our savepoint. It would add one of its
@@ -78,6 +85,11 @@ class Transaction:
         )
         self._guard = Guard(self.sessions, connection)
         return self._guard
+
+    def _refuse_if_begin_failed(self) -> None:
+        """Users' code has lost a write by then, so it must neither go on nor succeed."""
+        if error := self.failure_to_begin:
+            raise Unavailable(f"the transaction could not begin: {describe(error)}") from error
 
     def after_commit(self, function: Callable[[], object]) -> None:
         within = self.session.get_nested_transaction() or self.session.get_transaction()
@@ -246,6 +258,7 @@ class Transaction:
         getattr(type(session), method)(session)
 
     def _check_intact(self) -> None:
+        self._refuse_if_begin_failed()
         if self._guard:
             self._guard.check()
         if self.sessions.is_displaced():
@@ -257,6 +270,7 @@ class Transaction:
             raise RuntimeError("The session was removed in the middle of its transaction.")
 
     def _hand_back(self) -> None:
+        self._refuse_if_begin_failed()
         if self._guard:
             self._guard.check_can_commit()
             self._connection.go_home()

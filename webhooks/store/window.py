@@ -146,8 +146,6 @@ class WindowKeys:
     def _run(
         self, script: Any, source: str, keys: Sequence[str], holder: str, values: Sequence[object]
     ) -> Any:
-        from redis import RedisError
-
         if problem := self._problem:
             if time.monotonic() - self._probed_at >= _SECONDS_BETWEEN_PROBES:
                 self._probing()
@@ -155,7 +153,7 @@ class WindowKeys:
         names = [f"{self._prefix}:{source}:{key[-32:]}" for key in keys]
         try:
             return script(names, [f" {holder}", LEASE_SECONDS * 1000, *values])
-        except RedisError as error:
+        except Exception as error:  # a credential provider's errors are not redis-py's own
             raise Unavailable(self._note_failure(error)) from None
 
     def _note_failure(self, error: Exception) -> str:
@@ -176,11 +174,9 @@ class WindowKeys:
 
     def _try_a_write(self) -> None:
         """A ping would not do: a replica answers one, and so does a Redis that is full."""
-        from redis import RedisError
-
         try:
             self._claim([f"{self._prefix}:probe"], [" probe", 1000, ""])
-        except RedisError as error:
+        except Exception as error:
             self._note_failure(error)
         else:
             if self._problem:
