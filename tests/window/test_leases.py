@@ -155,3 +155,24 @@ def test_a_slow_callback_does_not_keep_its_key_running(lite, window, client, pre
         finally:
             go.set()
     assert lite.effects() == ["evt_1"]
+
+
+def test_a_holder_that_stands_still_loses_its_key(lite, window, client, prefix, monkeypatch):
+    monkeypatch.setattr("webhooks.store.window.LEASE_SECONDS", 1)
+    monkeypatch.setattr("webhooks.receiving.lease.Lease.look", lambda self: None)
+    began, go = threading.Event(), threading.Event()
+
+    @lite.source(deduplicate=window).on("*")
+    def credit(event):
+        if not began.is_set():
+            began.set()
+            assert go.wait(60)
+        lite.write(event.id)
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(lite.deliver)
+        eventually(lambda: began.is_set() and not marks(client, prefix))
+        copy = lite.deliver()
+        go.set()
+    assert (first.result().status_code, copy.status_code) == (200, 200)
+    assert lite.effects() == ["evt_1"] * 2  # an admitted repeat

@@ -174,10 +174,11 @@ def test_any_error_of_the_client_is_an_outage(lite, own_redis):
         def get_credentials(self):
             raise LookupError("the token has expired")
 
+    own_redis.client.config_set("requirepass", "token")
     client = redis.Redis(host="127.0.0.1", port=own_redis.port, credential_provider=Expired())
     lite.ledger(deduplicate=Window(client, seconds=60))
     assert (lite.deliver().status_code, lite.states()) == (200, {"evt_1": "done"})
-    assert "the token has expired" in lite.cli("check").output
+    assert "Redis cannot be used" in lite.cli("check").output
 
 
 def test_a_copy_of_an_event_from_before_the_window_runs_again(lite, make_shop, window):
@@ -187,3 +188,22 @@ def test_a_copy_of_an_event_from_before_the_window_runs_again(lite, make_shop, w
     later.ledger(deduplicate=window)
     later.deliver()
     assert lite.effects() == ["evt_1"] * 2
+
+
+@pytest.mark.parametrize("kind", ["postgresql"])
+def test_a_commit_whose_answer_is_lost_runs_again(shop, window, monkeypatch):
+    def commit_and_lose_the_answer(connection):
+        monkeypatch.undo()
+        connection.commit()
+        connection.dbapi_connection.close()
+        raise shop.db.engine.dialect.dbapi.OperationalError("the connection is closed")
+
+    @shop.source(deduplicate=window).on("*")
+    def credit(event):
+        shop.write(event.id)
+        if event.attempt == 1:
+            shop.db.session.flush()
+            monkeypatch.setattr(shop.db.engine.dialect, "do_commit", commit_and_lose_the_answer)
+
+    assert [shop.deliver().status_code for _ in range(2)] == [503, 200]
+    assert shop.effects() == ["evt_1"] * 2
