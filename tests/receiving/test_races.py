@@ -1,6 +1,7 @@
 """Races and kills, under gunicorn with several workers."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -44,6 +45,20 @@ def test_different_events_at_once_on_an_empty_database(empty_url, make_shop, ser
         answers = at_once(partial(post, url, stripe_event(each)) for each in ids)
     assert [answer.status_code for answer in answers] == [200] * 32
     assert sorted(make_shop(empty_url).effects()) == ids
+
+
+@pytest.mark.parametrize("kind", ["mysql84"])
+@pytest.mark.parametrize("turn", range(4))
+def test_deliveries_wait_while_mysql_makes_the_tables(empty_url, make_shop, turn):
+    """MySQL refuses to describe a table that is being made."""
+    shop = make_shop(f"{empty_url}?ssl_disabled=true")
+    shop.ledger()
+
+    def deliver(number):
+        time.sleep(number * 0.004)
+        return shop.deliver(id=f"evt_{number}").status_code
+
+    assert at_once(partial(deliver, number) for number in range(12)) == [200] * 12
 
 
 @pytest.mark.parametrize(("point", "left"), [("handler", []), ("committed", ["evt_1"])])

@@ -278,7 +278,14 @@ class Database:
 
 def _revision(connection: Connection) -> str | None:
     connection.wake()
-    return schema.revision(connection.core)
+    try:
+        return schema.revision(connection.core)
+    except sa.exc.DBAPIError as error:
+        if not connection.dialect.met_a_changing_table(error):
+            raise
+    # Another process is migrating. Its lock is free once it has finished.
+    with connection.transaction(), connection.dialect.lock_schema(connection.core, 10):
+        return schema.revision(connection.core)
 
 
 def _migrate(connection: Connection) -> None:

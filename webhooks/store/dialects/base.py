@@ -206,6 +206,10 @@ class Dialect(ABC):
         """
         raise NotImplementedError
 
+    def met_a_changing_table(self, error: BaseException) -> bool:
+        """Whether a table could not be described, because someone is making or altering it."""
+        return False
+
     def timed_out_on_lock(self, error: BaseException) -> bool:
         return False
 

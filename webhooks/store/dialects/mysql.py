@@ -16,6 +16,7 @@ _IN_TRANSACTION = 1
 _DUPLICATE_ENTRY = 1062
 _LOCK_TIMEOUT = 1205
 _TRANSACTION_IN_PROGRESS = 1568
+_CONCURRENT_DDL = 1684
 _RACES = (1020, 1213)  # a row changed since the snapshot; a deadlock
 
 
@@ -39,6 +40,9 @@ class MySQL(Dialect):
     def lost_a_race(self, error: BaseException) -> bool:
         is_the_drivers = isinstance(error, sa.exc.DBAPIError)
         return is_the_drivers and _code(error) in _RACES
+
+    def met_a_changing_table(self, error: BaseException) -> bool:
+        return _code(error) == _CONCURRENT_DDL
 
     def timed_out_on_lock(self, error: BaseException) -> bool:
         return _code(error) == _LOCK_TIMEOUT
