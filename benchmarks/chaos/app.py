@@ -15,12 +15,11 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from tests.support.shop import SECRET
-from webhooks import Retry, Webhooks
+from webhooks import Retry, Source, Webhooks
 from webhooks.backfill import StripeEvents
 from webhooks.operations import worker
 from webhooks.providers import Stripe
 from webhooks.receiving import arrivals
-from webhooks.running.source import SourceConfig
 from webhooks.store.dialects import Standing, driver
 from webhooks.store.guard import Guard
 from webhooks.store.transaction import current_transaction
@@ -72,8 +71,8 @@ def break_transaction():
 
 
 def break_ordering():
-    on = SourceConfig.on
-    SourceConfig.on = lambda self, *types, latest=None, **options: on(self, *types, **options)
+    on = Source.on
+    Source.on = lambda self, *types, latest=None, **options: on(self, *types, **options)
 
 
 BREAKAGES = {

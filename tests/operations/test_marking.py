@@ -222,7 +222,7 @@ def test_each_providers_own_ids_are_accepted_unless_they_are_digests(lite, name)
     ids, form = lite.effects(), id_form(provider)
     assert ids
     if form and not form.pattern:
-        assert all(map(is_key, ids))
+        assert all(is_key(it.rpartition(":")[2]) for it in ids)
     else:
         assert "Finished already" in mark(lite, "\n".join(ids), source="source").output
 

@@ -2,7 +2,9 @@
 
 import os
 import uuid
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from subprocess import TimeoutExpired
 
 import pytest
 import redis
@@ -63,10 +65,16 @@ class Shop:
         assert statuses == [200] * len(events)
         return self.jobs
 
+    @contextmanager
     def worker(self):
         # RQ imports the module of --config at the start, which registers the extra handlers.
         options = ["--name", self.queue.name, "--with-scheduler", "--config", "troubled_shop"]
-        return process("rq.cli", "worker", *options, self.queue.name, env=self.env)
+        # RQ now and then hangs as it shuts down, and is then killed.
+        with (
+            suppress(TimeoutExpired),
+            process("rq.cli", "worker", *options, self.queue.name, env=self.env),
+        ):
+            yield
 
     def remove_keys(self):
         client = self.queue.connection

@@ -165,7 +165,9 @@ def test_outside_a_request_each_event_gets_a_fresh_g(lite):
 
 def test_our_exceptions_have_one_base():
     ours = [
-        each for each in vars(errors).values() if getattr(each, "__module__", "") == errors.__name__
+        each
+        for each in vars(errors).values()
+        if isinstance(each, type) and each.__module__ == errors.__name__
     ]
     assert {Retry, errors.NotAnEvent} < set(ours)
     assert all(issubclass(each, WebhooksError) for each in ours)

@@ -345,7 +345,7 @@ def test_a_bad_key_is_refused_without_being_shown(bad):
 
 def test_the_file_in_which_events_are_sorted_is_encrypted():
     timeline = Timeline()
-    timeline.add(datetime.now(UTC), NAME)
+    timeline.add_batch([(datetime.now(UTC), NAME)])
     assert NAME.encode() not in timeline._file.serialize()
     assert list(timeline.oldest_first()) == [NAME]
     timeline.close()

@@ -271,13 +271,19 @@ shop.close()
 """)
 
 
-def test_our_own_listeners_leave_a_duplicate_on_its_quick_path(lite):
-    lite.ledger()
-    lite.deliver()
-    statements = []
-    with lite.app.app_context():
-        sa.event.listen(lite.db.engine, "after_execute", lambda *each: statements.append(each))
-    assert (lite.deliver().status_code, statements) == (200, [])
+def test_our_own_listeners_leave_a_duplicate_on_its_quick_path():
+    """In a process of its own, because Sentry's tests leave listeners on every engine."""
+    run("""
+import sqlalchemy as sa
+from tests.support.shop import Shop
+
+shop, statements = Shop("sqlite://"), []
+shop.source().on("*", name="nothing")(lambda event: None)
+shop.deliver()
+with shop.app.app_context():
+    sa.event.listen(shop.db.engine, "after_execute", lambda *each: statements.append(each))
+assert (shop.deliver().status_code, statements) == (200, [])
+""")
 
 
 def test_a_second_session_on_our_connection_keeps_what_it_flushes_inside_once(shop):
