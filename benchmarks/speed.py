@@ -8,8 +8,9 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 from . import pages, payloads, sizes
+from .copies import fill_by_copying
 from .load import drive, serving, signed_request
-from .stock import database, fill
+from .stock import database
 
 # What is compared with what, and the least ratio that the project accepts.
 RATIOS = [
@@ -83,7 +84,7 @@ def main():
     for kind in options.database or ["sqlite", "postgresql"]:
         print(f"{kind}; 'full' has {options.stored:,} events stored", flush=True)
         with database(kind) as full_url:
-            fill(full_url, options.stored, pages.one_in_a_hundred_dead)
+            fill_by_copying(full_url, options.stored)
             os.sync()  # or the kernel would write it all out during the race
             pages.compare(kind, full_url)
             report(race(kind, full_url, options))
