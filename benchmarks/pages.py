@@ -18,7 +18,7 @@ from webhooks.providers import Delivery, Stripe
 from .copies import BUSY_REFERENCE, fill_by_copying
 from .host import SECRET
 from .receiver import toolkit
-from .stock import database, fill
+from .stock import database, fill, hang_up
 
 PAGES = {
     "overview": "/",
@@ -104,6 +104,7 @@ def grow(url, largest):
         small, large = (list(alone_and_with_conflict(name, it)) for it in (largest // 10, largest))
         for label, few, many in zip((name, "  with a conflict"), small, large, strict=True):
             print(f"  {label:26} {few:7.1f} ms {many:7.1f} ms {many / few:6.1f} times", flush=True)
+    hang_up(client.application)
 
 
 def main():

@@ -21,7 +21,7 @@ from . import payloads
 from .bulk import peak_megabytes
 from .load import drive, serving, signed_request
 from .receiver import toolkit
-from .stock import database, fill
+from .stock import database, fill, hang_up
 
 MIB = 1024 * 1024
 EVENTS = 2000
@@ -82,6 +82,7 @@ def batches(kind):
             return time.perf_counter() - start
 
         rounds = [(seconds(100, turn), seconds(1000, turn)) for turn in range(3)]
+        hang_up(client.application)
     small, large = map(statistics.median, zip(*rounds, strict=True))
     print(f"  a batch of 100: {small:.2f} s, of 1,000: {large:.2f} s ({large / small:.1f} times)")
 

@@ -40,6 +40,14 @@ def database(kind):
         yield url
 
 
+def hang_up(app):
+    """Before its database is dropped, or the app would go on trying to count its deliveries."""
+    with app.app_context():
+        (runtime,) = runtimes(app).values()
+        runtime.tally.forget()
+        runtime.database.engine.dispose()
+
+
 def fill(url, count, state_of=lambda number: State.DONE, days=20, payload_of=None):
     """Rows as deliveries leave them, spread over ``days``. By default they share a 3 KB payload."""
     (packed,) = rows.pack(NO_KEYS, "", Content(json.dumps(payloads.event("stock")), {}))

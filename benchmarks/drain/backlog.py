@@ -10,7 +10,7 @@ from webhooks.testing import deliver
 
 from ..bulk import peak_megabytes
 from ..receiver import toolkit
-from ..stock import fill
+from ..stock import fill, hang_up
 from .contenders import gocardless_event, handled, stamped_database, work_command
 
 PROBES = 5
@@ -39,6 +39,7 @@ def _report_waits(url, size):
             print(f"  another source's event had not started after {PATIENCE_SECONDS} s: MISSES")
             return
         waits.append(wait)
+    hang_up(client.application)
     verdict = "meets" if max(waits) <= TARGET_SECONDS else "MISSES"
     print(
         f"  behind {size + PROBES - handled(url):,} or more, another source's event started in "

@@ -16,7 +16,7 @@ from webhooks.testing import deliver
 
 from .. import payloads
 from ..receiver import toolkit
-from ..stock import database, fill
+from ..stock import database, fill, hang_up
 
 BATCH = 250
 WARM_UP = 20
@@ -92,8 +92,7 @@ def _rate_of_call(url, route, count, call):
     start = time.perf_counter()
     call(app)
     seconds = time.perf_counter() - start
-    with app.app_context():
-        app.extensions["sqlalchemy"].engine.dispose()
+    hang_up(app)
     _require(url, WARM_UP + count)
     return count / seconds
 
