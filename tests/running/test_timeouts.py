@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ import time_machine
 from webhooks import ConfigurationError
 
 from ..support.servers import at_once, eventually
+from ..support.services import DRIVERS, MYSQLS, administer, server_of
 from ..support.shop import Effect, stripe_event
 
 TIMEOUT = 0.5
@@ -28,10 +30,12 @@ class Hang:
 
     def __init__(self):
         self.released, self.threads = threading.Event(), []
+        self.has_ended = False
 
     def wait_for_the_warehouse(self, event=None):
         self.threads.append(threading.current_thread())
         self.released.wait(40)
+        self.has_ended = True
 
     def release_and_join(self):
         self.released.set()
@@ -109,6 +113,50 @@ def test_in_a_request_the_locks_are_freed_on_time_and_the_answer_is_500(shop, ki
     assert answer.result().status_code == 500
     assert (shop.effects(), callbacks) == (["row of next"], ["next"])
     assert shop.states() == {"hangs": "failed", "next": "done"}
+
+
+@pytest.fixture
+def door(kind, empty_url):
+    """A URL, and a function after which the server takes no new connection to that URL."""
+    server, url = server_of(kind), sa.make_url(empty_url)
+    name = url.database
+    if url.get_backend_name() == "postgresql":
+        yield empty_url, partial(administer, server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS 0")
+        administer(server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS 1")
+        return
+    administer(server, f"CREATE USER {name} IDENTIFIED BY 'test'")
+    administer(server, f"GRANT ALL ON {name}.* TO {name}")
+    own_url = url.set(username=name, password="test").render_as_string(hide_password=False)
+    yield own_url, partial(administer, server, f"ALTER USER {name} ACCOUNT LOCK")
+    administer(server, f"DROP USER {name}")
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb", *DRIVERS, *MYSQLS])
+def test_the_locks_are_freed_though_no_other_connection_can_be_had(door, make_shop, hang, caplog):
+    """As when hung handlers hold every connection that PgBouncer or the server allows."""
+    url, close_door = door
+    shop = make_shop(url, WEBHOOKS_RETRY_BASE=1000)
+    rename = sa.update(Effect).values(what=Effect.what + " renamed")
+
+    @shop.source().on("*", timeout=2)
+    def ship(event):
+        shop.db.session.execute(rename)
+        close_door()
+        hang.wait_for_the_warehouse()
+
+    with shop.outside.connect() as outside, ThreadPoolExecutor(1) as pool:
+        outside.execute(sa.insert(Effect).values(what="row"))
+        outside.commit()
+        try:
+            answer = pool.submit(shop.deliver)
+            eventually(lambda: hang.threads)
+            outside.execute(rename)
+            assert not hang.has_ended
+            eventually(lambda: "statement may still be running" in caplog.text)
+        finally:
+            hang.released.set()
+        assert answer.result().status_code in (500, 503)
+        assert outside.scalars(sa.select(Effect.what)).all() == ["row renamed"]
 
 
 def test_an_abandoned_handler_cannot_disturb_a_later_attempt(shop, hang):

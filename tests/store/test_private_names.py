@@ -1,4 +1,7 @@
-"""Each private name of SQLAlchemy, Alembic and pg8000 that we use still does what we need."""
+"""Each private name of SQLAlchemy, Alembic and the drivers that we use still does what we need."""
+
+import os
+import stat
 
 import pytest
 import sqlalchemy as sa
@@ -8,6 +11,8 @@ from alembic.operations.ops import UpgradeOps
 from sqlalchemy.orm import Session
 
 from webhooks.store import private
+
+from ..support.services import DRIVERS
 
 
 @pytest.fixture
@@ -57,6 +62,13 @@ def test_pg8000_tells_whether_a_transaction_is_open(shop):
         assert private.pg8000_status(raw) == b"I"
         connection.execute(sa.select(1))
         assert private.pg8000_status(raw) == b"T"
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb", *DRIVERS])
+def test_each_drivers_socket_can_be_found(shop):
+    with shop.outside.connect() as connection:
+        number = private.socket_number(connection.connection.dbapi_connection)
+        assert stat.S_ISSOCK(os.fstat(number).st_mode)
 
 
 def test_autogenerate_obeys_an_added_filter_and_the_apps_own(engine):

@@ -133,7 +133,7 @@ class Connection:
                 if not end_transaction():
                     return
             except sa.exc.SQLAlchemyError as error:
-                log.error("A hung handler's connection could not be ended: %s", describe(error))
+                log.error("A hung handler's statement may still be running: %s", describe(error))
             self.is_cut = True
             with suppress(sa.exc.SQLAlchemyError):  # it has been lost already
                 self.core.detach()  # the pool may open another in its place

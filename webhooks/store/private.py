@@ -53,6 +53,12 @@ def pg8000_status(driver: Any) -> bytes:
     return getattr(driver, "_transaction_status", b"T") or b"I"
 
 
+def socket_number(driver: Any) -> int:
+    """The descriptor of a connection's socket. pg8000 and PyMySQL have no ``fileno()``."""
+    holder = getattr(driver, "_usock", None) or getattr(driver, "_sock", None) or driver
+    return int(holder.fileno())
+
+
 def add_object_filter(autogen_context: Any, include: Callable[..., bool]) -> None:
     """Alembic takes ``include_object`` only from the app's ``env.py``, which we cannot edit."""
     apps_filter = autogen_context.run_object_filters

@@ -1,15 +1,16 @@
 """What each database must provide."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
 
 import sqlalchemy as sa
 
 from ...model.events import digest
-from ..private import raise_wrapped
+from ..private import raise_wrapped, socket_number
 
 SCHEMA_LOCK = digest("schema")
 #: The execution options that mark SQL text as ours, which is known to leave the scope alone.
@@ -42,6 +43,19 @@ def run_unobserved(connection: sa.Connection, sql: str) -> tuple[Any, ...]:
         raise_wrapped(connection, error, sql)
 
 
+def hang_up(raw: Any) -> None:
+    """From another thread, end a connection as a failed network would.
+
+    This needs no second connection, of which there may be none left. The server rolls back once
+    it notices, which is at once unless a statement is running.
+    """
+    with suppress(Exception):  # it is closed already, which each driver says in its own way
+        number = socket_number(raw)
+        with socket.socket(fileno=socket.dup(number)) as copy:
+            if socket_number(raw) == number:  # or the number may be another connection's by now
+                copy.shutdown(socket.SHUT_RDWR)
+
+
 def describe(error: BaseException) -> str:
     """A database error in one line, without the statement and its parameters."""
     cause = getattr(error, "orig", None) or error
@@ -69,7 +83,11 @@ class Dialect(ABC):
         """For a thread that holds a pooled connection, and could wait for ever for a second."""
         pool = self.engine.pool.recreate()
         try:
-            with sa.Connection(self.engine, pool.connect()) as connection, self.using(connection):
+            try:
+                raw = pool.connect()
+            except self.engine.dialect.loaded_dbapi.Error as error:  # only an engine wraps these
+                raise sa.exc.OperationalError(None, None, error) from error
+            with sa.Connection(self.engine, raw) as connection, self.using(connection):
                 yield connection
         finally:
             pool.dispose()

@@ -8,12 +8,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...errors import Unavailable
-from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobserved
+from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, hang_up, run_unobserved
 
 _SCHEMA_WAIT = 60
 _WAS_AUTOCOMMIT = "webhooks.was_autocommit"
 _IN_TRANSACTION = 1
 _DUPLICATE_ENTRY = 1062
+_NO_SUCH_CONNECTION = 1094
 _LOCK_TIMEOUT = 1205
 _TRANSACTION_IN_PROGRESS = 1568
 _CONCURRENT_DDL = 1684
@@ -49,10 +50,16 @@ class MySQL(Dialect):
 
     def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
         (number,) = run_unobserved(connection, "SELECT CONNECTION_ID()")
+        raw = driver(connection)
 
         def cut() -> bool:
+            hang_up(raw)
             with self.connect_beside_pool() as other:
-                other.exec_driver_sql(f"KILL {int(number)}")
+                try:
+                    other.exec_driver_sql(f"KILL {int(number)}")
+                except sa.exc.DBAPIError as error:
+                    if _code(error) != _NO_SUCH_CONNECTION:
+                        raise
             return True
 
         return cut

@@ -10,7 +10,7 @@ from sqlalchemy.dialects import postgresql
 
 from .. import prepared
 from ..private import pg8000_status
-from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, run_unobserved
+from .base import OWN, SCHEMA_LOCK, Dialect, Scope, Standing, driver, hang_up, run_unobserved
 
 _USUAL_MODE = "webhooks.autocommit"
 _RACES = ("40001", "40P01")
@@ -88,8 +88,10 @@ class PostgreSQL(Dialect):
 
     def cutter(self, connection: sa.Connection) -> Callable[[], bool]:
         pid, began = run_unobserved(connection, "SELECT pg_backend_pid(), now()")
+        raw = driver(connection)
 
         def cut() -> bool:
+            hang_up(raw)
             with self.connect_beside_pool() as other:
                 other.execute(self._TERMINATE, {"pid": pid, "began": began})
             return True
