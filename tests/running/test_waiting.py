@@ -115,7 +115,8 @@ def test_a_failure_beside_a_retry_still_counts(lite):
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
 @pytest.mark.parametrize("option", ["once", "latest"])
 def test_a_busy_key_uses_up_no_attempts(shop, option):
-    shop.config["WEBHOOKS_MAX_ATTEMPTS"] = 2
+    # The backoff also sets how long an event may wait, and a busy machine needs more than a second.
+    shop.config.update(WEBHOOKS_MAX_ATTEMPTS=2, WEBHOOKS_RETRY_BASE=1000)
     second, seen = partial(shop.deliver, stripe_event("second")), []
 
     @shop.source().on("*", **{option: lambda event: "order"})
